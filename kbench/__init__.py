@@ -1,0 +1,34 @@
+"""Kernel-level microbenchmarks for PyTorch."""
+
+from typing import TYPE_CHECKING
+
+from kbench.errors import BadInputError, KbenchError
+from kbench.loading import lazy_attributes
+
+if TYPE_CHECKING:
+    from kbench import embeddings
+    from kbench.results.files import read_results, write_results
+    from kbench.results.result import Result
+    from kbench.timing.measure import measure, measure_all
+
+__version__ = "0.1.0"
+__all__ = [
+    "BadInputError",
+    "KbenchError",
+    "Result",
+    "embeddings",
+    "measure",
+    "measure_all",
+    "read_results",
+    "write_results",
+]
+
+__getattr__ = lazy_attributes(
+    __name__,
+    Result="results.result",
+    embeddings="embeddings",
+    measure="timing.measure",
+    measure_all="timing.measure",
+    read_results="results.files",
+    write_results="results.files",
+)

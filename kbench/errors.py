@@ -1,0 +1,19 @@
+"""Failures that kbench can explain. The command line prints them without a traceback."""
+
+
+class KbenchError(RuntimeError):
+    """The run failed. The message gives the cause and, where there is one, the cure."""
+
+    exit_status = 1
+
+
+class BadInputError(KbenchError, ValueError):
+    """An option or an input file is wrong."""
+
+    exit_status = 2
+
+
+def describe(error: BaseException) -> str:
+    """One line on an exception from code that is not kbench's."""
+    first_line = str(error).strip().partition("\n")[0]
+    return first_line if isinstance(error, KbenchError) else f"{type(error).__name__}: {first_line}"

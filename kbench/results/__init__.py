@@ -1,0 +1,1 @@
+"""Results: their type, statistics, text and files."""

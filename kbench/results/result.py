@@ -1,0 +1,86 @@
+"""The one result type that every benchmark produces."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from kbench.files import PathLike
+from kbench.results.environment import Environment
+
+Param = bool | int | float | str | None
+Params = dict[str, Param | list[Param]]
+
+
+class Notice(msgspec.Struct, frozen=True):
+    """A warning: a stable code, and a message with the observation, the likely cause and what to try."""
+
+    code: str
+    message: str
+
+
+class Kernel(msgspec.Struct, omit_defaults=True):
+    """All launches of one kernel in the measured calls."""
+
+    name: str
+    count: int
+    total_us: float
+    operator: str | None = None
+    module: str | None = None
+    metrics: dict[str, float] = {}
+
+
+class Result(msgspec.Struct, kw_only=True):
+    """One measured case, identified by `name` and `params`. Metric names end in their unit."""
+
+    name: str
+    params: Params = {}
+    description: str = ""
+    metrics: dict[str, int | float] = {}
+    samples: dict[str, list[float]] = {}
+    kernels: list[Kernel] = []
+    warnings: list[Notice] = []
+    method: Params = {}
+    error: str | None = None
+    environment: Environment | None = None
+
+    @property
+    def kernel_time_us(self) -> float | None:
+        """Median kernel time of a call, or None where there is none to trust; `warnings` says why."""
+        return self.metrics.get("kernel_time_us")
+
+    @property
+    def wall_time_us(self) -> float | None:
+        """Median time of a call and its sync, without the profiler."""
+        return self.metrics.get("wall_time_us")
+
+    @property
+    def bandwidth_gb_s(self) -> float | None:
+        return self.metrics.get("bandwidth_gb_s")
+
+    def save(self, path: PathLike) -> None:
+        from kbench.results.files import write_results
+
+        write_results(path, [self])
+
+    def __repr__(self) -> str:
+        from kbench.results.text import render_with_warnings
+
+        return render_with_warnings([self])
+
+
+class Results(dict[str, Result]):
+    """Results that were measured together, by name. Prints them side by side."""
+
+    def save(self, path: PathLike) -> None:
+        from kbench.results.files import write_results
+
+        write_results(path, list(self.values()))
+
+    def __repr__(self) -> str:
+        from kbench.results.text import render_with_warnings
+
+        return render_with_warnings(list(self.values()))
+
+
+def params_text(params: Mapping[str, object]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in params.items())

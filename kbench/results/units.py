@@ -1,0 +1,55 @@
+"""Numbers as people read them, with no more digits than a measurement supports."""
+
+import math
+
+_TIME_UNITS = ((1e6, "s"), (1e3, "ms"), (1.0, "us"))
+_BYTE_UNITS = ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1.0, "B"))
+_FLOP_UNITS = ((1e3, "TFLOP/s"), (1.0, "GFLOP/s"))
+
+
+def significant(value: float, digits: int = 3) -> str:
+    """`value` to `digits` significant digits, never in exponent form. Whole digits are all kept."""
+    rounded = float(f"{value:.{digits}g}")
+    decimals = max(0, digits - 1 - math.floor(math.log10(abs(rounded)))) if rounded else 0
+    return f"{value:,.{decimals}f}"
+
+
+def time_text(time_us: float, digits: int = 3) -> str:
+    return _scaled(time_us, _TIME_UNITS, digits)
+
+
+def bytes_text(count: float) -> str:
+    return f"{count:.0f} B" if count < 1000 else _scaled(count, _BYTE_UNITS)
+
+
+def percent_text(percent: float) -> str:
+    return f"{percent:.1f}%" if abs(percent) < 9.95 else f"{percent:.0f}%"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def metric_text(name: str, value: float) -> str:
+    """A metric's value with the unit that its name ends in."""
+    if name.endswith("_us"):
+        return time_text(value)
+    if name.endswith("_ms"):
+        return time_text(value * 1e3)
+    if name.endswith("_pct"):
+        return percent_text(value)
+    if name.endswith("bytes"):
+        return bytes_text(value)
+    if name.endswith("_gb_s"):
+        return f"{significant(value)} GB/s"
+    if name.endswith("gflop_s"):
+        return _scaled(value, _FLOP_UNITS)
+    if name.endswith("_per_s"):
+        return f"{significant(value)}/s"
+    return f"{value:,}" if isinstance(value, int) else significant(value)
+
+
+def _scaled(value: float, units: tuple[tuple[float, str], ...], digits: int = 3) -> str:
+    rounded = abs(float(f"{value:.{digits}g}"))
+    size, unit = next((entry for entry in units if rounded >= entry[0]), units[-1])
+    return f"{significant(value / size, digits)} {unit}"
