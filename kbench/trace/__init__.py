@@ -1,0 +1,1 @@
+"""Kineto traces: read, attribute to calls, summarise, write."""

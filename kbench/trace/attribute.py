@@ -1,0 +1,143 @@
+"""Gives each piece of work to the call that launched it."""
+
+import functools
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from kbench.trace.events import OPERATOR, Event, Trace, by_start
+
+# A dispatcher operator, or a kernel that Inductor generated. Other events of their category, such as
+# "Torch-Compiled Region" or an autograd.Function, are wrappers that hold Python.
+_OPERATOR_NAME = re.compile(r"\w+::[\w.]+|(graph_\d+_)?(cpp|triton)_\w+")
+
+
+@dataclass
+class Call:
+    """A named range on the host, and the work that it launched."""
+
+    range: Event
+    work: list[Event] = field(default_factory=list)
+    api_calls: list[Event] = field(default_factory=list)
+    nested_counts: list[int] = field(default_factory=list)  # on the CPU: events inside each of `work`
+
+    @property
+    def busy_ns(self) -> int:
+        return union_ns(self.work)
+
+    @property
+    def sum_ns(self) -> int:
+        return sum(event.duration_ns for event in self.work)
+
+    @property
+    def span_ns(self) -> int:
+        return span_ns(self.work)
+
+    def less_recording_cost(self, event_cost_ns: float) -> "Call":
+        """This call with each CPU operator shortened by what recording the events inside it cost."""
+        work = [
+            msgspec.structs.replace(
+                event, end_ns=max(event.start_ns, event.end_ns - round(nested * event_cost_ns))
+            )
+            for event, nested in zip(self.work, self.nested_counts, strict=True)
+        ]
+        return Call(self.range, work, self.api_calls, self.nested_counts)
+
+
+class RangeIndex:
+    """Finds the range in which a host event began: one on its own thread, or else on any."""
+
+    def __init__(self, ranges: Sequence[Event], any_thread: bool = True) -> None:
+        """`ranges` are in order of start, and do not nest within a thread."""
+        self._ranges = ranges
+        self._threads: dict[int | str | None, tuple[list[int], list[int]]] = {}
+        for number, event in enumerate(ranges):
+            for thread in (event.tid, None) if any_thread else (event.tid,):
+                starts, numbers = self._threads.setdefault(thread, ([], []))
+                starts.append(event.start_ns)
+                numbers.append(number)
+
+    def number_of(self, event: Event) -> int | None:
+        for thread in (event.tid, None):
+            if thread in self._threads:
+                starts, numbers = self._threads[thread]
+                place = bisect_right(starts, event.start_ns) - 1
+                if place >= 0 and event.start_ns <= self._ranges[numbers[place]].end_ns:
+                    return numbers[place]
+        return None
+
+
+def device_calls(trace: Trace, ranges: Iterable[Event]) -> list[Call]:
+    """Join GPU work to its launch by correlation id. The GPU's own timestamps play no part."""
+    calls, index = _empty_calls(ranges)
+    call_of = {}
+    for api_call in trace.api_calls:
+        if (number := index.number_of(api_call)) is not None:
+            calls[number].api_calls.append(api_call)
+            call_of[api_call.correlation] = calls[number]
+    call_of.pop(None, None)
+    for event in trace.device_work:
+        if call := call_of.get(event.correlation):
+            call.work.append(event)
+    return calls
+
+
+def cpu_calls(trace: Trace, ranges: Iterable[Event]) -> list[Call]:
+    """On the CPU, a call's work is its outermost operators."""
+    calls, index = _empty_calls(ranges)
+    for operator, nested_count in zip(*outermost_operators(trace), strict=True):
+        if (number := index.number_of(operator)) is not None:
+            calls[number].work.append(operator)
+            calls[number].nested_counts.append(nested_count)
+    return calls
+
+
+def outermost_operators(trace: Trace) -> tuple[list[Event], list[int]]:
+    """The operators that no other operator holds, in order, and the number of events inside each."""
+    operators: list[Event] = []
+    nested_counts: list[int] = []
+    open_on_thread: dict[int | str, tuple[int, int]] = {}
+    for event in by_start(trace.host_ranges):
+        end_ns, number = open_on_thread.get(event.tid, (-1, 0))
+        if event.start_ns < end_ns:
+            nested_counts[number] += 1
+        elif event.cat == OPERATOR and is_operator_name(event.name):
+            open_on_thread[event.tid] = event.end_ns, len(operators)
+            operators.append(event)
+            nested_counts.append(0)
+    return operators, nested_counts
+
+
+@functools.lru_cache(maxsize=4096)
+def is_operator_name(name: str) -> bool:
+    return _OPERATOR_NAME.fullmatch(name) is not None
+
+
+def union_ns(events: Iterable[Event]) -> int:
+    """The time during which at least one of `events` ran."""
+    total_ns = 0
+    covered_to_ns = None
+    for start_ns, end_ns in sorted([(event.start_ns, event.end_ns) for event in events]):
+        if covered_to_ns is None or start_ns > covered_to_ns:
+            covered_to_ns = start_ns
+        if end_ns > covered_to_ns:
+            total_ns += end_ns - covered_to_ns
+            covered_to_ns = end_ns
+    return total_ns
+
+
+def span_ns(events: Sequence[Event]) -> int:
+    return max(e.end_ns for e in events) - min(e.start_ns for e in events) if events else 0
+
+
+def _empty_calls(ranges: Iterable[Event]) -> tuple[list[Call], RangeIndex]:
+    outermost = []
+    end_on_thread: dict[int | str, int] = {}
+    for event in by_start(ranges):
+        if event.end_ns > end_on_thread.get(event.tid, -1):
+            outermost.append(event)
+            end_on_thread[event.tid] = event.end_ns
+    return [Call(event) for event in outermost], RangeIndex(outermost)

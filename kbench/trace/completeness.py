@@ -1,0 +1,86 @@
+"""Finds the signs that a GPU capture lost or garbled records."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+from kbench.trace.attribute import Call
+from kbench.trace.events import KERNEL, Event, Trace, is_copy, is_graph_launch, is_launch
+
+# The two clocks tick at slightly different rates, and the GPU's is coarse on older cards.
+_CLOCK_SLACK = 1.05
+_CLOCK_SLACK_NS = 20_000
+
+
+def lost_records(trace: Trace, calls: Sequence[Call], input_keys: Sequence[Hashable]) -> str | None:
+    """What is wrong with `calls`, each of which was followed by a sync, or None if they are whole.
+
+    Calls with equal `input_keys` ran the same function on the same arguments.
+    """
+    return (
+        _launches_without_kernels(calls)
+        or _kernels_without_launches(trace, calls)
+        or _uneven_replays(calls, input_keys)
+        or _impossible_times(trace, calls)
+    )
+
+
+def _launches_without_kernels(calls: Sequence[Call]) -> str | None:
+    missing = sum(len(_unanswered([a for a in call.api_calls if is_launch(a)], call)) for call in calls)
+    return f"{missing:,} launches were recorded without their kernels" if missing else None
+
+
+def _kernels_without_launches(trace: Trace, calls: Sequence[Call]) -> str | None:
+    # Ids rise with each API call, so those recorded just outside the calls bound the ids inside.
+    first_ns, last_ns = calls[0].range.start_ns, calls[-1].range.end_ns
+    known = [api_call for api_call in trace.api_calls if api_call.correlation is not None]
+    low = max((a.correlation for a in known if a.start_ns < first_ns), default=-1)
+    high = min((a.correlation for a in known if a.start_ns > last_ns), default=float("inf"))
+    launched = {api_call.correlation for api_call in known}
+    orphans = sum(
+        event.correlation not in launched and low < (event.correlation or 0) < high
+        for event in trace.device_work
+    )
+    return f"{orphans:,} kernels were recorded without their launches" if orphans else None
+
+
+def _uneven_replays(calls: Sequence[Call], input_keys: Sequence[Hashable]) -> str | None:
+    """One launch of a graph gives many records, and an empty copy gives none: only repeats show a loss."""
+    first_seen: dict[Hashable, tuple[list[int], int]] = {}
+    for call, key in zip(calls, input_keys, strict=True):
+        records = Counter(event.correlation for event in call.work)
+        graph_sizes = sorted(records[a.correlation] for a in call.api_calls if is_graph_launch(a))
+        silent_copies = len(_unanswered([a for a in call.api_calls if is_copy(a)], call))
+        first_sizes, first_silent_copies = first_seen.setdefault(key, (graph_sizes, silent_copies))
+        if len(graph_sizes) == len(first_sizes) and graph_sizes != first_sizes:
+            return f"replays of one graph gave {sum(first_sizes):,} and {sum(graph_sizes):,} records"
+        if silent_copies != first_silent_copies:
+            return "a copy was recorded in one call and not in its repeat"
+    return None
+
+
+def _impossible_times(trace: Trace, calls: Sequence[Call]) -> str | None:
+    end_of_capture_ns = max((api_call.end_ns for api_call in trace.api_calls), default=0)
+    deadlines_ns = [call.range.start_ns for call in calls[1:]] + [end_of_capture_ns]
+    for call, deadline_ns in zip(calls, deadlines_ns, strict=True):
+        if any(
+            event.start_ns <= 0 or (event.cat == KERNEL and event.duration_ns <= 0) for event in call.work
+        ):
+            return "a kernel was recorded with no start time or no duration"
+        if call.span_ns > (deadline_ns - call.range.start_ns) * _CLOCK_SLACK + _CLOCK_SLACK_NS:
+            return "a kernel was recorded as running longer than the host waited for it"
+    return None
+
+
+def _unanswered(api_calls: Sequence[Event], call: Call) -> set[int]:
+    """Ids of the `api_calls` with no device record. A runtime call may leave that to the driver call in it."""
+    answered = {event.correlation for event in call.work}
+    recorded = [api_call for api_call in api_calls if api_call.correlation in answered]
+    return {
+        api_call.correlation
+        for api_call in api_calls
+        if api_call.correlation not in answered and not any(_nested(api_call, other) for other in recorded)
+    }
+
+
+def _nested(first: Event, second: Event) -> bool:
+    return first.tid == second.tid and first.start_ns < second.end_ns and second.start_ns < first.end_ns

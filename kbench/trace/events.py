@@ -1,0 +1,88 @@
+"""The events of a trace, sorted into the kinds that the analysis tells apart."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+KERNEL = "kernel"
+MEMCPY = "gpu_memcpy"
+MEMSET = "gpu_memset"
+API_CALL = "cuda_runtime"
+OPERATOR = "cpu_op"
+ANNOTATION = "user_annotation"
+
+# Every category that counts, under its name since 2022. The others (gpu_user_annotation, cuda_sync,
+# overhead, python_function) cover time that these cover already. ROCm uses the same names.
+CATEGORIES = {
+    **{name: name for name in (KERNEL, MEMCPY, MEMSET, API_CALL, OPERATOR, ANNOTATION)},
+    "cuda_driver": API_CALL,
+    "Kernel": KERNEL,
+    "Memcpy": MEMCPY,
+    "Memset": MEMSET,
+    "Runtime": API_CALL,
+    "Operator": OPERATOR,
+}
+
+_KERNEL_LAUNCH = re.compile(r"(cuda|cu|hip)\w*Launch\w*Kernel|hipLaunchByPtr|cudaLaunch$")
+_GRAPH_LAUNCH = re.compile(r"(cuda|cu|hip)GraphLaunch")
+_COPY = re.compile(r"(cuda|cu|hip)Mem(cpy|set)")
+
+
+class Args(msgspec.Struct, frozen=True, gc=False):
+    # Any, because events of other kinds use these keys for values of other types.
+    correlation: Any = None
+    device: Any = None
+    stream: Any = None
+
+
+class Event(msgspec.Struct, gc=False):
+    """A complete ("X") event. The reader fills in the times in whole nanoseconds."""
+
+    name: str = ""
+    cat: str = ""
+    ph: str = ""
+    pid: int | str = 0
+    tid: int | str = 0
+    ts: int | float = 0
+    dur: int | float = 0
+    args: Args | None = None
+    start_ns: int = 0
+    end_ns: int = 0
+    position: int = 0  # in the file's list of events
+
+    @property
+    def duration_ns(self) -> int:
+        return self.end_ns - self.start_ns
+
+    @property
+    def correlation(self) -> Any:
+        """The id that joins device work to the API call that launched it."""
+        return self.args.correlation if self.args else None
+
+
+@dataclass
+class Trace:
+    device_work: list[Event] = field(default_factory=list)  # kernels, copies and memsets
+    api_calls: list[Event] = field(default_factory=list)
+    host_ranges: list[Event] = field(default_factory=list)  # operators and annotations
+    device_names: dict[int, str] = field(default_factory=dict)
+
+
+def by_start(events: Iterable[Event]) -> list[Event]:
+    """In order of time, a parent before the children that start with it."""
+    return sorted(events, key=lambda event: (event.start_ns, -event.end_ns))
+
+
+def is_graph_launch(api_call: Event) -> bool:
+    return _GRAPH_LAUNCH.match(api_call.name) is not None
+
+
+def is_launch(api_call: Event) -> bool:
+    return _KERNEL_LAUNCH.match(api_call.name) is not None or is_graph_launch(api_call)
+
+
+def is_copy(api_call: Event) -> bool:
+    return _COPY.match(api_call.name) is not None
