@@ -1,0 +1,1 @@
+"""measure(): warmup, cache state, capture, devices and their peaks."""

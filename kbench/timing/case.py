@@ -1,0 +1,36 @@
+"""What to measure."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+from kbench.errors import BadInputError
+from kbench.results.result import Params
+from kbench.timing.settings import check_number
+
+Arguments = tuple[Any, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    name: str
+    fn: Callable[..., Any]
+    inputs: Sequence[Arguments] = ((),)
+    setup: Callable[[], object] | None = None
+    bytes: float | None = None
+    flops: float | None = None
+    params: Params = field(default_factory=dict)
+    description: str = ""
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise BadInputError(
+                f"{self.name}: cannot call a {type(self.fn).__name__}; pass the function, not its result"
+            )
+        if not self.inputs or not all(isinstance(arguments, tuple) for arguments in self.inputs):
+            raise BadInputError(
+                "inputs must be a list of argument tuples, such as [(a0, b0), (a1, b1)] or [(x,)]"
+            )
+        check_number("bytes", self.bytes, Real, least=0)
+        check_number("flops", self.flops, Real, least=0)

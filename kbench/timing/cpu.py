@@ -1,0 +1,81 @@
+"""The CPU as a device: its kernels are torch's outermost operators."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+
+import psutil
+import torch
+
+from kbench.results.environment import cpu_name
+from kbench.timing.device import Device
+from kbench.trace.attribute import Call, cpu_calls
+from kbench.trace.events import Event, Trace
+
+_FIRST_CPU = Path("/sys/devices/system/cpu/cpu0")
+_CGROUP = Path("/sys/fs/cgroup")
+_FLUSH_CACHE_MULTIPLE = 4  # a last-level cache holds on to some lines against a plain stream
+_FLUSH_BYTES_IF_UNKNOWN = 512 << 20
+_THROTTLE_COUNTERS = {
+    "the container's CPU quota": (_CGROUP / "cpu.stat", r"nr_throttled (\d+)"),
+    "heat": (_FIRST_CPU / "thermal_throttle/package_throttle_count", r"(\d+)"),
+}
+
+
+class Cpu(Device):
+    is_asynchronous = False
+
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"))
+        self._throttle_counts = _throttle_counts()
+
+    @property
+    def name(self) -> str:
+        return cpu_name()
+
+    @property
+    def cache_bytes(self) -> int | None:
+        return _largest_cache_bytes()
+
+    @property
+    def flush_bytes(self) -> int:
+        return _FLUSH_CACHE_MULTIPLE * self.cache_bytes if self.cache_bytes else _FLUSH_BYTES_IF_UNKNOWN
+
+    def free_memory_bytes(self) -> int:
+        available = psutil.virtual_memory().available
+        container_limit = _number_in(_CGROUP / "memory.max", r"(\d+)")
+        if container_limit is None:
+            return available
+        return min(available, container_limit - (_number_in(_CGROUP / "memory.stat", r"anon (\d+)") or 0))
+
+    def synchronize(self) -> None:
+        """An operator has finished when it returns."""
+
+    def pad_capture(self, attempt: int) -> None:
+        """Operators are recorded on the thread that runs them, and none is lost."""
+
+    def calls_in(self, trace: Trace, ranges: Sequence[Event], input_keys: Sequence[Hashable]) -> list[Call]:
+        return cpu_calls(trace, ranges)
+
+    def throttling(self) -> str | None:
+        before, self._throttle_counts = self._throttle_counts, _throttle_counts()
+        return next((cause for cause, count in self._throttle_counts.items() if count != before[cause]), None)
+
+
+@functools.cache
+def _largest_cache_bytes() -> int | None:
+    sizes_kib = [_number_in(path, r"(\d+)K") or 0 for path in _FIRST_CPU.glob("cache/index*/size")]
+    return max(sizes_kib, default=0) * 1024 or None
+
+
+def _throttle_counts() -> dict[str, int | None]:
+    return {cause: _number_in(*source) for cause, source in _THROTTLE_COUNTERS.items()}
+
+
+def _number_in(path: Path, pattern: str) -> int | None:
+    with contextlib.suppress(OSError):
+        if match := re.search(pattern, path.read_text()):
+            return int(match[1])
+    return None

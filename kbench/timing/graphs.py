@@ -1,0 +1,51 @@
+"""Replaces a case's calls by replays of CUDA graphs."""
+
+import dataclasses
+
+import torch
+
+from kbench.errors import BadInputError, KbenchError, describe
+from kbench.results.result import Notice
+from kbench.timing.case import Case
+from kbench.timing.device import Device
+
+_SAFE_FROM_CUDA = (12, 6)
+_EAGER_CALLS = 3
+
+
+def as_graph_replays(case: Case, device: Device) -> Case:
+    """One graph for each argument tuple, so that inputs still rotate."""
+    if not device.is_asynchronous:
+        raise BadInputError("--cuda-graph (cuda_graph=True) needs a GPU, and this runs on the CPU")
+    graphs = []
+    stream = torch.cuda.Stream(device.torch_device)
+    device.synchronize()
+    try:
+        with torch.cuda.device(device.torch_device):
+            # Libraries set up workspaces for each stream on first use, which a capture forbids.
+            with torch.cuda.stream(stream):
+                for arguments in [*case.inputs, *[case.inputs[0]] * _EAGER_CALLS]:
+                    if case.setup:
+                        case.setup()
+                    case.fn(*arguments)
+            device.synchronize()
+            pool = torch.cuda.graph_pool_handle()
+            for arguments in case.inputs:
+                graphs.append(torch.cuda.CUDAGraph())
+                with torch.cuda.graph(graphs[-1], pool=pool, stream=stream):
+                    case.fn(*arguments)
+    except RuntimeError as error:
+        raise KbenchError(
+            f"{case.name} cannot be captured in a CUDA graph, which allows no sync and no read of a result "
+            f"by the host: {describe(error)}"
+        ) from error
+    return dataclasses.replace(case, fn=lambda graph: graph.replay(), inputs=[(graph,) for graph in graphs])
+
+
+def old_cuda_notice() -> Notice | None:
+    version = torch.version.cuda
+    if not version or tuple(map(int, version.split(".")[:2])) >= _SAFE_FROM_CUDA:
+        return None
+    return Notice(
+        "old_cuda", f"profiling graphs can hang or lose kernels on CUDA {version}; use 12.6 or later"
+    )

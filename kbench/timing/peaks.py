@@ -1,0 +1,50 @@
+"""The most that a device does, measured here and now rather than read from a data sheet."""
+
+import functools
+import math
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from kbench.timing.device import Device
+
+_GPU_COPY_BYTES = 1 << 30
+_TRIAL_S = 0.03
+_LEAST_TRIALS = 4
+_GPU_MATRIX_SIDE = 8192
+_CPU_MATRIX_SIDE = 768
+
+
+def peak_bandwidth_gb_s(device: Device) -> float:
+    """On a GPU a large copy, reads and writes counted. On the CPU a read by torch's current threads."""
+    if device.is_asynchronous:
+        size_bytes = min(_GPU_COPY_BYTES, device.free_memory_bytes() // 3)
+        source = torch.randint(256, (size_bytes,), dtype=torch.uint8, device=device.torch_device)
+        copy = functools.partial(torch.empty_like(source).copy_, source)
+        return 2 * size_bytes / _best_time_s(copy, device) / 1e9
+    # Through NumPy, which asks for huge pages.
+    values = torch.from_numpy(np.ones(device.flush_bytes // 4, dtype=np.float32))
+    return values.nbytes / _best_time_s(values.sum, device) / 1e9
+
+
+def peak_gflop_s(device: Device, dtype: torch.dtype) -> float:
+    """A large matrix product through torch's own library."""
+    side = _GPU_MATRIX_SIDE if device.is_asynchronous else _CPU_MATRIX_SIDE
+    generator = torch.Generator(device.torch_device).manual_seed(0)
+    matrix = torch.randn(side, side, dtype=dtype, device=device.torch_device, generator=generator)
+    multiply = functools.partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix))
+    return 2 * side**3 / _best_time_s(multiply, device) / 1e9
+
+
+def _best_time_s(work: Callable[[], object], device: Device) -> float:
+    best_s, trials = math.inf, 0
+    deadline_s = time.perf_counter() + _TRIAL_S
+    while trials < _LEAST_TRIALS or time.perf_counter() < deadline_s:
+        device.synchronize()
+        start_s = time.perf_counter()
+        work()
+        device.synchronize()
+        best_s, trials = min(best_s, time.perf_counter() - start_s), trials + 1
+    return best_s

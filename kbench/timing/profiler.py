@@ -1,0 +1,75 @@
+"""The one place that touches Kineto."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+# torch.profiler.profile wraps this class, and imports Inductor on first use, which takes most of a second.
+from torch.autograd.profiler import profile
+
+from kbench.errors import KbenchError
+from kbench.timing.device import Device
+
+_STDERR = 2
+_gpu_profiler_attached = False
+
+
+def gpu_profiler_attached() -> bool:
+    """Whether kbench has attached CUPTI in this process. Launches stay slower from then on."""
+    return _gpu_profiler_attached
+
+
+def check_no_other_profiler() -> None:
+    if torch.autograd._profiler_enabled():
+        raise KbenchError(
+            "another torch profiler is running, and Kineto allows one at a time: "
+            "measure outside it, or pass profile=False for wall time only"
+        )
+
+
+def capture(device: Device, work: Callable[[], object], record_shapes: bool = False) -> bytes:
+    """Run `work` under Kineto, and return the Chrome trace."""
+    global _gpu_profiler_attached
+    check_no_other_profiler()
+    _gpu_profiler_attached |= device.is_asynchronous
+    profiler = profile(
+        use_kineto=True, use_device="cuda" if device.is_asynchronous else None, record_shapes=record_shapes
+    )
+    device.synchronize()
+    with _without_kineto_chatter():
+        profiler.__enter__()
+    try:
+        work()
+    finally:
+        with _without_kineto_chatter():
+            profiler.__exit__(None, None, None)
+    with tempfile.TemporaryDirectory(prefix="kbench-") as folder:
+        path = Path(folder, "capture.json")
+        profiler.export_chrome_trace(str(path))
+        if not path.exists():
+            raise KbenchError(
+                f"Kineto could not write its capture in {path.parent.parent}; free space or set TMPDIR"
+            )
+        return path.read_bytes()
+
+
+@contextlib.contextmanager
+def _without_kineto_chatter() -> Iterator[None]:
+    """Drop the line that Kineto logs at each start and stop. Its log level would hide its errors too."""
+    with tempfile.TemporaryFile() as log:
+        real_stderr = os.dup(_STDERR)
+        try:
+            os.dup2(log.fileno(), _STDERR)
+            yield
+        finally:
+            os.dup2(real_stderr, _STDERR)
+            os.close(real_stderr)
+            log.seek(0)
+            for line in log:
+                if not line.startswith((b"USDT:", b"STAGE:")):
+                    sys.stderr.write(line.decode(errors="replace"))

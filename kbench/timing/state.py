@@ -1,0 +1,40 @@
+"""The caller's process-wide state, put back after a measurement."""
+
+import contextlib
+import gc
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+
+@contextlib.contextmanager
+def preserved_state(threads: int | None = None) -> Iterator[None]:
+    """Run with `threads`, then restore the thread count, grad mode and every global random generator."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with contextlib.ExitStack() as restore:
+        restore.enter_context(torch.random.fork_rng(list(gpus)))
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state(legacy=False))
+        restore.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+        restore.callback(_use_threads, torch.get_num_threads())
+        _use_threads(threads or torch.get_num_threads())
+        yield
+
+
+@contextlib.contextmanager
+def paused_gc() -> Iterator[None]:
+    """A collection in mid-call would be charged to the call."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _use_threads(count: int) -> None:
+    if count != torch.get_num_threads():
+        torch.set_num_threads(count)
