@@ -1,5 +1,8 @@
 """Failures that kbench can explain. The command line prints them without a traceback."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class KbenchError(RuntimeError):
     """The run failed. The message gives the cause and, where there is one, the cure."""
@@ -17,3 +20,12 @@ def describe(error: BaseException) -> str:
     """One line on an exception from code that is not kbench's."""
     first_line = str(error).strip().partition("\n")[0]
     return first_line if isinstance(error, KbenchError) else f"{type(error).__name__}: {first_line}"
+
+
+@contextlib.contextmanager
+def blaming(option: str) -> Iterator[None]:
+    """Name the option or file behind any bad input found inside."""
+    try:
+        yield
+    except BadInputError as error:
+        raise BadInputError(f"{option}: {error}") from error

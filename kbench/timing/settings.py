@@ -1,12 +1,13 @@
 """How to measure: the options of `measure`, validated. Imports no torch."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Literal
 
 from kbench.errors import BadInputError
 from kbench.files import PathLike, check_writable
+from kbench.results.result import Params
 
 MAX_ITERS = 10_000_000
 MAX_THREADS = 4096
@@ -43,6 +44,18 @@ class Settings:
             if not self.profile:
                 raise BadInputError("trace needs the profiler, which profile=False turns off")
             check_writable(self.trace, "trace")
+
+    def on(self, device: object) -> "Settings":
+        return replace(self, device=str(device))
+
+    def params(self) -> Params:
+        """The settings that change what is measured, and so belong to a case's identity."""
+        chosen: Params = {
+            "threads": self.threads if self.threads != 1 else None,
+            "cache": "cold" if self.cache == "cold" else None,
+            "cuda_graph": self.cuda_graph,
+        }
+        return {name: value for name, value in chosen.items() if value}
 
 
 def check_number(name: str, value: float | None, kind: type, least: float, most: float = math.inf) -> None:

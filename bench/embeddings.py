@@ -1,0 +1,6 @@
+"""The same as `kbench embeddings`."""
+
+from kbench.cli import main
+
+if __name__ == "__main__":
+    main("embeddings")

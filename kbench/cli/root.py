@@ -1,0 +1,71 @@
+"""The list of commands, and what all of them do on failure."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+import kbench
+from kbench.errors import KbenchError, describe
+
+_INTERRUPTED = 130
+
+# A command's module loads only when it runs, so its line of help stands here.
+COMMANDS = {
+    "embeddings": "Time table-batched embedding kernels.",
+    "doctor": "Test whether the timer can be trusted on this machine.",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return importlib.import_module(f"kbench.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+
+@click.group(cls=_Commands)
+@click.version_option(kbench.__version__, prog_name="kbench")
+def root() -> None:
+    """Kernel-level microbenchmarks for PyTorch."""
+
+
+CONTEXT_SETTINGS = {
+    "token_normalize_func": lambda token: token.replace("_", "-"),
+    "help_option_names": ["-h", "--help"],
+    "show_default": True,
+    "max_content_width": 110,
+}
+
+
+def main(*command: str, arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run `kbench`, or with `command` that part of it, on the process's arguments."""
+    try:
+        line = [*command, *(sys.argv[1:] if arguments is None else arguments)]
+        sys.exit(root.main(line, "kbench", standalone_mode=False, **CONTEXT_SETTINGS) or 0)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.ClickException as error:
+        _fail(error.format_message(), error.exit_code)
+    except KbenchError as error:
+        _fail(str(error), error.exit_status)
+    except (click.Abort, KeyboardInterrupt):
+        _fail("interrupted", _INTERRUPTED)
+    except Exception as error:
+        # torch's own error for a GPU derives from neither, and torch may not be loaded.
+        if not isinstance(error, MemoryError | OSError) and type(error).__name__ != "OutOfMemoryError":
+            raise
+        _fail(describe(error), 1)
+
+
+def _fail(message: str, exit_status: int) -> NoReturn:
+    click.echo(f"error: {message}", err=True)
+    sys.exit(exit_status)

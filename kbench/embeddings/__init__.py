@@ -1,0 +1,16 @@
+"""Table-batched embeddings: kbench's kernel, and the benchmark that sets it beside others."""
+
+from typing import TYPE_CHECKING
+
+from kbench.loading import lazy_attributes
+
+if TYPE_CHECKING:
+    from kbench.embeddings.bags import EmbeddingBags
+    from kbench.embeddings.spec import Lookup, TableSpec
+    from kbench.embeddings.tables import Tables
+
+__all__ = ["EmbeddingBags", "Lookup", "TableSpec", "Tables"]
+
+__getattr__ = lazy_attributes(
+    __name__, EmbeddingBags="bags", Lookup="spec", TableSpec="spec", Tables="tables"
+)

@@ -1,0 +1,1 @@
+"""The CPU kernel: numba and LLVM vectors, registered as a native torch operator."""

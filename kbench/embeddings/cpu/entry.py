@@ -1,0 +1,119 @@
+"""The operator's body in machine code, on torch's stable C interface. No Python runs inside it."""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from kbench.embeddings.cpu import intrinsics
+from kbench.embeddings.cpu.intrinsics import c_function, call_routine, inlined
+from kbench.embeddings.cpu.records import JOB, PLAN, TORCH_FUNCTIONS
+from kbench.embeddings.cpu.routines import feature_at, int32s_at, job_at, plan_at
+from kbench.embeddings.plan import BAD_OFFSETS, FEATURE, NO_MEMORY
+
+_BYTES_WORTH_A_THREAD = 1 << 17
+_TASKS_PER_THREAD = 8  # evens out tables that differ in cost
+_CPU_DEVICE_CODE = 0
+_TENSOR_ARGUMENTS = 6
+_PLAN_BYTES, _FEATURE_BYTES = PLAN.itemsize, FEATURE.itemsize
+_NEXT_TASK_BYTE, _STATUS_BYTE = (JOB.names.index(name) * 8 for name in ("next_task", "status") if JOB.names)
+
+get_data, get_numel, empty_strided, delete_tensor, get_thread_count, parallel_for = (
+    types.ExternalFunction(name, types.int32(*[types.int64] * arguments))
+    for name, arguments in TORCH_FUNCTIONS.items()
+)
+words_at = intrinsics.array_at(np.int64)
+atomic_add, atomic_or = intrinsics.atomic("add"), intrinsics.atomic("or")
+new_job, new_words = intrinsics.stack_space(JOB.itemsize), intrinsics.stack_space(4 * 8)
+
+
+@inlined
+def _data_of(tensor: int) -> int:
+    answer = new_words()
+    get_data(tensor, answer)
+    return words_at(answer)[0]
+
+
+@inlined
+def _numel_of(tensor: int) -> int:
+    answer = new_words()
+    get_numel(tensor, answer)
+    return words_at(answer)[0]
+
+
+def build_entry() -> Any:
+    @c_function(types.void, arguments=3)
+    def entry(stack_address: int, argument_count: int, output_count: int) -> None:
+        """The stack brings the arguments, which are ours to free, and takes back the output and the status."""
+        stack = words_at(stack_address)
+        job_address = new_job()
+        job = job_at(job_address)
+        job.plan, job.weights, job.remapping = _data_of(stack[0]), _data_of(stack[1]), _data_of(stack[2])
+        job.indices, job.offsets, job.sample_weights = (
+            _data_of(stack[3]),
+            _data_of(stack[4]),
+            _data_of(stack[5]),
+        )
+        plan = plan_at(job.plan)
+        job.index_count = _numel_of(stack[3])
+        job.batch_size = (_numel_of(stack[4]) - 1) // plan.features
+        job.next_task = job.status = 0
+
+        shape, answer = new_words(), new_words()
+        sizes_and_strides = words_at(shape)
+        sizes_and_strides[0] = job.batch_size if plan.is_pooled else job.index_count
+        sizes_and_strides[1] = sizes_and_strides[2] = plan.output_columns
+        sizes_and_strides[3] = 1
+        if empty_strided(2, shape, shape + 16, plan.output_dtype_code, _CPU_DEVICE_CODE, 0, answer):
+            job.status = NO_MEMORY
+            empty_strided(0, shape, shape, plan.output_dtype_code, _CPU_DEVICE_CODE, 0, answer)
+        output = words_at(answer)[0]
+
+        if job.batch_size and not job.status:
+            job.output = _data_of(output)
+            get_thread_count(answer)
+            work_bytes = (job.index_count + job.batch_size * plan.features) * plan.widest_row_bytes
+            threads = max(1, min(int32s_at(answer)[0], work_bytes // _BYTES_WORTH_A_THREAD))
+            tasks_per_feature = 1 if threads == 1 else -(-threads * _TASKS_PER_THREAD // plan.features)
+            job.bags_per_task = -(-job.batch_size // tasks_per_feature)
+            parallel_for(0, threads, 1, plan.worker, job_address)
+
+        for argument in range(_TENSOR_ARGUMENTS):
+            delete_tensor(stack[argument])
+        stack[0], stack[1] = output, job.status
+
+    return entry
+
+
+def build_worker(offset_bytes: int) -> Any:
+    offsets_at = intrinsics.array_at(f"i{offset_bytes}")
+
+    @c_function(types.void, arguments=3)
+    def worker(first_thread: int, end_thread: int, job_address: int) -> None:
+        """Takes tasks, each some bags of one feature, until none is left."""
+        job = job_at(job_address)
+        plan = plan_at(job.plan)
+        batch_size, index_count = job.batch_size, job.index_count
+        tasks_per_feature = -(-batch_size // job.bags_per_task)
+        task_count = tasks_per_feature * plan.features
+        offsets = offsets_at(job.offsets)
+        status = BAD_OFFSETS if offsets[0] != 0 or offsets[batch_size * plan.features] != index_count else 0
+        task = atomic_add(job_address + _NEXT_TASK_BYTE, 1)
+        while task < task_count:
+            feature, part = divmod(task, tasks_per_feature)
+            first = part * job.bags_per_task
+            end = min(first + job.bags_per_task, batch_size)
+            offsets_address = job.offsets + feature * batch_size * offset_bytes
+            offsets = offsets_at(offsets_address)
+            for bag in range(first, end):
+                status |= BAD_OFFSETS * (offsets[bag] > offsets[bag + 1])
+            if not plan.is_pooled:  # the two ends are forced, so that bad offsets leave no row unwritten
+                first = 0 if task == 0 else max(offsets[first], 0)
+                end = index_count if task == task_count - 1 else min(offsets[end], index_count)
+            feature_address = job.plan + _PLAN_BYTES + feature * _FEATURE_BYTES
+            routine = feature_at(feature_address).routine
+            status |= call_routine(routine, job_address, feature_address, offsets_address, first, end)
+            task = atomic_add(job_address + _NEXT_TASK_BYTE, 1)
+        atomic_or(job_address + _STATUS_BYTE, status)
+
+    return worker

@@ -1,0 +1,63 @@
+"""What the Python side and the generated code agree on. Imports no numba."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kbench.embeddings.formats import RowFormat
+
+
+def _words(*names: str) -> np.dtype:
+    return np.dtype([(name, np.int64) for name in names])
+
+
+# The functions of torch's stable C interface that the operator calls, with their argument counts.
+TORCH_FUNCTIONS = {
+    "aoti_torch_get_data_ptr": 2,
+    "aoti_torch_get_numel": 2,
+    "aoti_torch_empty_strided": 7,
+    "aoti_torch_delete_tensor_object": 1,
+    "torch_get_num_threads": 1,
+    "torch_parallel_for": 5,
+}
+
+# A plan is this header, then a plan.FEATURE for each feature.
+PLAN = _words(
+    "worker",  # its address
+    "features",
+    "output_columns",
+    "output_dtype_code",
+    "widest_row_bytes",
+    "is_pooled",
+    "is_mean",
+)
+
+# One call, shared by its threads. Tensors are given by the address of their data.
+JOB = _words(
+    "plan",
+    "weights",
+    "remapping",
+    "indices",
+    "offsets",
+    "sample_weights",
+    "output",
+    "index_count",
+    "batch_size",
+    "bags_per_task",
+    "next_task",
+    "status",
+)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that a table's routine is specialised on."""
+
+    row_format: RowFormat
+    dim: int
+    output_dtype: str
+    index_bytes: int
+    offset_bytes: int
+    is_pooled: bool
+    is_weighted: bool
+    is_remapped: bool

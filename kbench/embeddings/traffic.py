@@ -1,0 +1,82 @@
+"""The memory that a workload really has to touch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kbench.embeddings.formats import CACHE_LINE_BYTES
+from kbench.embeddings.requests import Request
+from kbench.embeddings.spec import PRUNED
+from kbench.embeddings.tables import Tables
+from kbench.embeddings.workload import Workload
+from kbench.results.units import bytes_text
+
+_GPU_SECTOR_BYTES = 32  # a GPU fills its cache lines a sector at a time
+_SAMPLED_BATCHES = 3
+_OUT_OF_CACHE_MULTIPLE = 2  # below this, so many reads hit the cache that memory is not the limit
+
+
+@dataclass(frozen=True)
+class Footprint:
+    traffic_bytes: int  # of one batch
+    working_set_bytes: int  # of the whole rotation
+
+    def is_out_of_cache(self, cache_bytes: int | None) -> bool:
+        return cache_bytes is not None and self.working_set_bytes > _OUT_OF_CACHE_MULTIPLE * cache_bytes
+
+    def cache_state(self, cache_bytes: int | None) -> str:
+        touched = bytes_text(self.working_set_bytes)
+        if cache_bytes is None:
+            return f"working set of {touched}, cache size unknown"
+        if self.working_set_bytes <= cache_bytes:
+            return f"working set fits in cache ({touched} of {bytes_text(cache_bytes)})"
+        where = "out of" if self.is_out_of_cache(cache_bytes) else "partly in"
+        return f"working set {where} cache ({touched}, cache {bytes_text(cache_bytes)})"
+
+
+def footprint(workload: Workload, tables: Tables, requests: Sequence[Request]) -> Footprint:
+    """`requests` are on the CPU."""
+    line_bytes = CACHE_LINE_BYTES if tables.device.type == "cpu" else _GPU_SECTOR_BYTES
+    indices = [request.indices.numpy() for request in requests]
+    bounds = [request.table_bounds(len(tables.specs)) for request in requests]
+    sampled = range(0, len(requests), -(-len(requests) // _SAMPLED_BATCHES))
+    sampled_lines = rotation_lines = 0
+    for table, (limit, pruning) in enumerate(zip(tables.index_limits, tables.remappings, strict=True)):
+        remapping = None if pruning is None else pruning.cpu().numpy()
+        layout = tables.specs[table].row_bytes, tables.strides_bytes[table], line_bytes
+        batches = [own[ends[table] : ends[table + 1]] for own, ends in zip(indices, bounds, strict=True)]
+        sampled_lines += sum(
+            _table_lines(_distinct([batches[n]], limit), remapping, *layout) for n in sampled
+        )
+        rotation_lines += _table_lines(_distinct(batches, limit), remapping, *layout)
+    return Footprint(
+        round(sampled_lines * line_bytes / len(sampled)) + workload.request_bytes + workload.output_bytes,
+        rotation_lines * line_bytes + len(requests) * workload.request_bytes + workload.output_bytes,
+    )
+
+
+def _distinct(batches: Sequence[np.ndarray], limit: int) -> np.ndarray:
+    is_seen = np.zeros(limit + 1, bool)  # a pruned index, -1, lands on the extra place
+    for indices in batches:
+        is_seen[indices.astype(np.intp)] = True
+    return np.flatnonzero(is_seen[:limit])
+
+
+def _table_lines(
+    indices: np.ndarray, remapping: np.ndarray | None, row_bytes: int, stride_bytes: int, line_bytes: int
+) -> int:
+    if remapping is None:
+        return _lines(indices, row_bytes, stride_bytes, line_bytes)
+    rows = np.sort(remapping[indices]).astype(np.intp)
+    entry_bytes = remapping.itemsize
+    return _lines(indices, entry_bytes, entry_bytes, line_bytes) + _lines(
+        rows[rows != PRUNED], row_bytes, stride_bytes, line_bytes
+    )
+
+
+def _lines(sorted_rows: np.ndarray, row_bytes: int, stride_bytes: int, line_bytes: int) -> int:
+    starts = sorted_rows * stride_bytes
+    first, last = starts // line_bytes, (starts + row_bytes - 1) // line_bytes
+    first[1:] = np.maximum(first[1:], last[:-1] + 1)  # a line that two rows share counts once
+    return int((last - first + 1).sum())
