@@ -27,9 +27,7 @@ def require_extra(extra: str, *modules: str) -> None:
     """Say how to install `extra` if any of its `modules` is missing."""
     for module in modules:
         if importlib.util.find_spec(module) is None:
-            raise BadInputError(
-                f"{module} is not installed; in kbench's folder, run: pip install '.[{extra}]'"
-            )
+            raise BadInputError(f"{module} is not installed; in kbench's folder, run: pip install '.[{extra}]'")
 
 
 def load_callable(reference: str) -> Callable[..., Any]:

@@ -35,6 +35,16 @@ SHAPES = {
         (2, 360, 100, 64, {}),
         (1, 1024, 20, 512, {}),
     ],
+    # Added after tuning, and never tuned to.
+    "fresh": [
+        (26, 16, 3, 4096, {"ragged": True}),
+        (3, 48, 64, 128, {"index_dtype": "int64", "bounds_check_mode": 1}),
+        (10, 80, 12, 333, {"pooling": "mean", "output_dtype": "fp32"}),
+        (6, 192, 32, 100, {"alpha": 1.3, "output_dtype": "bf16"}),
+        (5, 136, 150, 24, {"weighted": True, "reuse": 0.3}),
+        (2, 520, 7, 900, {}),
+        (2, 96, 10, 600, {"pooling": "none"}),
+    ],
     # Under 10,000 lookups, where wall time is what counts.
     "small": [(1, 128, 20, 1, {}), (8, 32, 1, 1, {}), (4, 200, 10, 16, {"weighted": True})],
 }
@@ -82,16 +92,8 @@ def main(grid: str, match: str, threads: int) -> None:
                 share_pct = ours.metrics.get("peak_share_pct")
                 limit = f"{share_pct:3.0f}% of peak" if share_pct else " " * 12
                 click.echo(f"{ratio:6.2f}x {time_text(ours.metrics[metric]):>9} {limit}  {label}")
-                kind = (
-                    "integer"
-                    if row_type.startswith("int")
-                    else "fp8"
-                    if row_type == "fp8"
-                    else "fp16 and fp32"
-                )
-                where = (
-                    "out of cache" if "out of" in str(ours.method["cache_state"]) else "in or partly in cache"
-                )
+                kind = "integer" if row_type.startswith("int") else "fp8" if row_type == "fp8" else "fp16 and fp32"
+                where = "out of cache" if "out of" in str(ours.method["cache_state"]) else "in or partly in cache"
                 groups = [f"{kind} rows", f"{kind} rows, {where}"]
                 if share_pct and share_pct < NEAR_MEMORY_LIMIT_PCT:
                     groups.append(f"{kind} rows, out of cache, under {NEAR_MEMORY_LIMIT_PCT}% of peak")

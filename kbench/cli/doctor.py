@@ -58,7 +58,5 @@ def command(**given: Any) -> None:
 
     output.deliver(measure, details)
     if not all(check.passed for check in checks):
-        raise KbenchError(
-            "the timer cannot be trusted on this machine now; stop other work on the device, and retry"
-        )
+        raise KbenchError("the timer cannot be trusted on this machine now; stop other work on the device, and retry")
     output.say("\nThe timer can be trusted on this machine.")

@@ -7,12 +7,7 @@ import click
 from kbench.cli.output import output_options
 from kbench.cli.timing_options import timing_options
 from kbench.cli.values import POSITIVE, CommaList, Decorator, Finite, choice, options
-from kbench.embeddings.formats import (
-    DEFAULT_FP8_EXPONENT_BIAS,
-    DEFAULT_FP8_EXPONENT_BITS,
-    OUTPUT_BYTES,
-    ROW_BITS,
-)
+from kbench.embeddings.formats import DEFAULT_FP8_EXPONENT_BIAS, DEFAULT_FP8_EXPONENT_BITS, OUTPUT_BYTES, ROW_BITS
 from kbench.embeddings.spec import BOUNDS_CHECKS, MAX_DIM, MAX_ROWS, POOLINGS
 from kbench.embeddings.workload import MAX_TABLES
 
@@ -30,15 +25,9 @@ _ROWS, _DIM = click.IntRange(1, MAX_ROWS), click.IntRange(1, MAX_DIM)
 _SCRIPT = click.Path(exists=True, dir_okay=False, executable=True, resolve_path=True)
 
 list_options = options(
-    click.option(
-        "--num-embeddings-list", type=CommaList(_ROWS), default="100000", help="Rows, an entry a table."
-    ),
-    click.option(
-        "--embedding-dim-list", type=CommaList(_DIM), default="128", help="Values a row, an entry a table."
-    ),
-    click.option(
-        "--bag-size-list", type=CommaList(POSITIVE), default="20", help="Indices a bag, an entry a table."
-    ),
+    click.option("--num-embeddings-list", type=CommaList(_ROWS), default="100000", help="Rows, an entry a table."),
+    click.option("--embedding-dim-list", type=CommaList(_DIM), default="128", help="Values a row, an entry a table."),
+    click.option("--bag-size-list", type=CommaList(POSITIVE), default="20", help="Indices a bag, an entry a table."),
     click.option("--mixed", is_flag=True, hidden=True),
 )
 
@@ -75,16 +64,10 @@ def shared_options(bounds_check_mode: int = 3) -> Decorator:
         click.option("--output-dtype", type=choice(OUTPUT_BYTES), default="fp16"),
         click.option("--pooling", type=choice(POOLINGS), default="sum"),
         click.option("--weighted", is_flag=True, help="Give each index a weight."),
-        click.option(
-            "--alpha", type=Finite(0, 10), default=1.0, help="Above 1, the exponent of Zipf indices."
-        ),
-        click.option(
-            "--reuse", type=Finite(0, 1), default=0.0, help="Share of indices kept from the batch before."
-        ),
+        click.option("--alpha", type=Finite(0, 10), default=1.0, help="Above 1, the exponent of Zipf indices."),
+        click.option("--reuse", type=Finite(0, 1), default=0.0, help="Share of indices kept from the batch before."),
         click.option("--ragged", is_flag=True, help="Vary the bags' sizes round the given mean."),
-        click.option(
-            "--batches", type=click.IntRange(1, 100_000), help="Distinct batches to rotate.  [default: 100]"
-        ),
+        click.option("--batches", type=click.IntRange(1, 100_000), help="Distinct batches to rotate.  [default: 100]"),
         click.option("--seed", type=click.IntRange(min=0), default=0),
         click.option("--index-dtype", type=choice(["int32", "int64"]), default="int32"),
         click.option(
@@ -93,9 +76,7 @@ def shared_options(bounds_check_mode: int = 3) -> Decorator:
             default=bounds_check_mode,
             help="On a bad index: 0 raise, 1 warn, 2 use row 0, 3 no check.",
         ),
-        click.option(
-            "--pruning-ratio", type=Finite(0, 1, max_open=True), default=0.0, help="Share of rows pruned."
-        ),
+        click.option("--pruning-ratio", type=Finite(0, 1, max_open=True), default=0.0, help="Share of rows pruned."),
         click.option("--index-remapping", is_flag=True, help="Remap indices even with nothing pruned."),
         click.option("--fp8-exponent-bits", type=click.IntRange(1, 7), default=DEFAULT_FP8_EXPONENT_BITS),
         click.option("--fp8-exponent-bias", type=click.IntRange(0, 127), default=DEFAULT_FP8_EXPONENT_BIAS),
@@ -108,9 +89,7 @@ def shared_options(bounds_check_mode: int = 3) -> Decorator:
         click.option("--use-cpu", is_flag=True, help="The same as --device cpu."),
         timing_options,
         click.option("--runs-of-iters", type=POSITIVE, help="Multiplies --iters, or else 100."),
-        click.option(
-            "--copies", "--cpu-copies", "copies", type=POSITIVE, default=1, help="CPU processes at once."
-        ),
+        click.option("--copies", "--cpu-copies", "copies", type=POSITIVE, default=1, help="CPU processes at once."),
         click.option("--sweep", is_flag=True, help="Run every number of copies from 1 to --copies."),
         click.option("--start-script", type=_SCRIPT, help="Runs beside the measurement; $1 is the copies."),
         click.option("--end-script", type=_SCRIPT, help="Runs after the measurement; $1 is the copies."),

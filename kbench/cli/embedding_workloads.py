@@ -14,17 +14,7 @@ if TYPE_CHECKING:
     from kbench.embeddings.requests import Request
 
 _PLAIN_FIELDS = (
-    *(
-        "batch_size",
-        "pooling",
-        "output_dtype",
-        "bounds_check_mode",
-        "weighted",
-        "alpha",
-        "reuse",
-        "ragged",
-        "seed",
-    ),
+    *("batch_size", "pooling", "output_dtype", "bounds_check_mode", "weighted", "alpha", "reuse", "ragged", "seed"),
     *("pruning_ratio", "index_remapping", "index_dtype", "fp8_exponent_bits", "fp8_exponent_bias", "batches"),
 )
 _MIXED_DIM_MULTIPLE = 8
@@ -35,9 +25,7 @@ def listed_workload(given: dict[str, Any]) -> Workload:
     longest = max((*names, "weights_precision"), key=lambda name: len(given[name]))
     table_count = len(given[longest])
     if table_count > MAX_TABLES:
-        raise BadInputError(
-            f"{flag_of(longest)} has {table_count:,} entries; the limit is {MAX_TABLES:,} tables"
-        )
+        raise BadInputError(f"{flag_of(longest)} has {table_count:,} entries; the limit is {MAX_TABLES:,} tables")
     rows, dims, bag_sizes = (_each_table(given, name, table_count, flag_of(longest)) for name in names)
     return _workload(given, rows, dims, bag_sizes, "--embedding-dim-list")
 
@@ -46,18 +34,14 @@ def uniform_workload(given: dict[str, Any]) -> Workload:
     if given["tables"]:
         raise BadInputError("--tables picks tables of a file, so it needs --requests-data-file")
     count = given["num_tables"]
-    return _workload(
-        given, (given["num_embeddings"],) * count, _dims(given, count), (given["bag_size"],) * count
-    )
+    return _workload(given, (given["num_embeddings"],) * count, _dims(given, count), (given["bag_size"],) * count)
 
 
 def replayed_workload(given: dict[str, Any]) -> tuple[Workload, list["Request"]]:
     """Sizes come from the file. A size that the user gives too must agree with it."""
     for name in ("alpha", "reuse", "ragged"):
         if was_given(name) and given[name] != getattr(Workload, name):
-            raise BadInputError(
-                f"{flag_of(name)} shapes drawn requests, so it cannot go with --requests-data-file"
-            )
+            raise BadInputError(f"{flag_of(name)} shapes drawn requests, so it cannot go with --requests-data-file")
     import torch
 
     from kbench.embeddings.replay import read_requests
@@ -65,13 +49,9 @@ def replayed_workload(given: dict[str, Any]) -> tuple[Workload, list["Request"]]
 
     path, tables = given["requests_data_file"], given["tables"]
     typed = {
-        name: given[name]
-        for name in ("num_tables", "num_embeddings", "batch_size", "bag_size")
-        if was_given(name)
+        name: given[name] for name in ("num_tables", "num_embeddings", "batch_size", "bag_size") if was_given(name)
     }
-    recorded = read_requests(
-        path, tables, None if tables else typed.get("num_tables"), typed.get("batch_size")
-    )
+    recorded = read_requests(path, tables, None if tables else typed.get("num_tables"), typed.get("batch_size"))
     count, rows = len(recorded.indices), recorded.rows_needed
     batch_size = typed.get("batch_size", recorded.batch_size)
     if batch_size > recorded.batch_size:
@@ -79,14 +59,10 @@ def replayed_workload(given: dict[str, Any]) -> tuple[Workload, list["Request"]]
             f"--batch-size {batch_size} is more than the {recorded.batch_size:,} bags a table in {path}"
         )
     if typed.get("num_tables", count) != count:
-        raise BadInputError(
-            f"--num-tables is {typed['num_tables']}, and {path} gives {count}; choose with --tables"
-        )
+        raise BadInputError(f"--num-tables is {typed['num_tables']}, and {path} gives {count}; choose with --tables")
     if "num_embeddings" in typed:
         if typed["num_embeddings"] < max(rows):
-            raise BadInputError(
-                f"--num-embeddings is too small for {path}, which has the index {max(rows) - 1:,}"
-            )
+            raise BadInputError(f"--num-embeddings is too small for {path}, which has the index {max(rows) - 1:,}")
         rows = [typed["num_embeddings"]] * count
     batches = min(recorded.batch_size // batch_size, given["batches"] or DEFAULT_BATCHES)
     bag_sizes = recorded.mean_bag_sizes(batches * batch_size)

@@ -104,9 +104,7 @@ def _take_settings(given: dict[str, Any], name: str) -> Settings:
         if given["sweep"]:
             note("--sweep has no effect with one copy; raise --copies")
     elif settings.trace or settings.cache == "cold":
-        raise BadInputError(
-            f"--copies cannot go with {'--export-trace' if settings.trace else '--cache cold'}"
-        )
+        raise BadInputError(f"--copies cannot go with {'--export-trace' if settings.trace else '--cache cold'}")
     elif given["copies"] * (settings.threads or 1) > usable_cpu_count():
         raise BadInputError(
             f"--copies {given['copies']} with --threads {settings.threads} needs more than the "

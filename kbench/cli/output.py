@@ -19,9 +19,7 @@ STANDARD_OUTPUT = "-"
 
 markdown_option = click.option("--markdown", is_flag=True, help="Print Markdown, for a pull request.")
 output_options = options(
-    click.option(
-        "--json", "json_path", metavar="FILE", help="Write the results as JSON; - for standard output."
-    ),
+    click.option("--json", "json_path", metavar="FILE", help="Write the results as JSON; - for standard output."),
     markdown_option,
 )
 
@@ -43,9 +41,7 @@ class Output:
         click.echo(text, err=self.json_path == STANDARD_OUTPUT)
 
     def deliver(
-        self,
-        measure: Callable[[], Sequence[Result]],
-        details: Callable[[Sequence[Result]], list[str]] | None = None,
+        self, measure: Callable[[], Sequence[Result]], details: Callable[[Sequence[Result]], list[str]] | None = None
     ) -> None:
         """Run `measure`, then store and print its results. Exits with 1 if any of them is a failure."""
         with _stdout_to_stderr():  # whatever users' code prints is no part of the results

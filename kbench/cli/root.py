@@ -3,7 +3,7 @@
 import importlib
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
@@ -37,7 +37,7 @@ def root() -> None:
     """Kernel-level microbenchmarks for PyTorch."""
 
 
-CONTEXT_SETTINGS = {
+CONTEXT_SETTINGS: dict[str, Any] = {
     "token_normalize_func": lambda token: token.replace("_", "-"),
     "help_option_names": ["-h", "--help"],
     "show_default": True,

@@ -17,42 +17,25 @@ from kbench.timing.settings import MAX_ITERS, MAX_THREADS, Settings
 _DEFAULT_TRACE_URL = "traces/{name}-{time}-{ospid}.json"
 
 device_option = click.option("--device", help="cpu, cuda or cuda:N.  [default: the GPU if there is one]")
-threads_option = click.option(
-    "--threads", type=click.IntRange(1, MAX_THREADS), default=1, help="CPU threads."
-)
+threads_option = click.option("--threads", type=click.IntRange(1, MAX_THREADS), default=1, help="CPU threads.")
 timing_options = options(
     device_option,
     threads_option,
+    click.option("--warmup-ms", type=Finite(min=0), help="Warm up this long.  [default: 100, then until steady]"),
+    click.option("--warmup-runs", type=click.IntRange(0, MAX_ITERS), help="Warm up by calls; --warmup-ms wins."),
+    click.option("--iters", type=click.IntRange(1, MAX_ITERS), help="Calls to time.  [default: until within 1%]"),
     click.option(
-        "--warmup-ms", type=Finite(min=0), help="Warm up this long.  [default: 100, then until steady]"
+        "--budget-ms", type=Finite(min=0), default=Settings.budget_ms, help="Time to spend on getting within 1%."
     ),
+    click.option("--cache", type=choice(["warm", "cold"]), default="warm", help="cold flushes it before each call."),
     click.option(
-        "--warmup-runs", type=click.IntRange(0, MAX_ITERS), help="Warm up by calls; --warmup-ms wins."
-    ),
-    click.option(
-        "--iters", type=click.IntRange(1, MAX_ITERS), help="Calls to time.  [default: until within 1%]"
-    ),
-    click.option(
-        "--budget-ms",
-        type=Finite(min=0),
-        default=Settings.budget_ms,
-        help="Time to spend on getting within 1%.",
-    ),
-    click.option(
-        "--cache", type=choice(["warm", "cold"]), default="warm", help="cold flushes it before each call."
-    ),
-    click.option(
-        "--flush-gpu-cache-size-mb",
-        type=click.IntRange(min=0),
-        help="--cache cold, with a flush of this size.",
+        "--flush-gpu-cache-size-mb", type=click.IntRange(min=0), help="--cache cold, with a flush of this size."
     ),
     click.option("--cuda-graph", is_flag=True, help="Time replays of a CUDA graph."),
     click.option("--no-profile", is_flag=True, help="Wall time only, for running under nsys or ncu."),
     click.option("--export-trace", is_flag=True, help="Write a Chrome trace under ./traces."),
     click.option(
-        "--trace-url",
-        metavar="PATH",
-        help="Write it here; may hold {name}, {time}, {ospid}, {tbe_type}, {phase}.",
+        "--trace-url", metavar="PATH", help="Write it here; may hold {name}, {time}, {ospid}, {tbe_type}, {phase}."
     ),
 )
 
@@ -61,9 +44,7 @@ def take_settings(given: dict[str, Any], name: str) -> Settings:
     """Removes the timing options from `given`."""
     flush_mb, cache = given.pop("flush_gpu_cache_size_mb"), given.pop("cache")
     if flush_mb and cache == "warm" and was_given("cache"):
-        raise BadInputError(
-            "--flush-gpu-cache-size-mb makes the cache cold, so it cannot go with --cache warm"
-        )
+        raise BadInputError("--flush-gpu-cache-size-mb makes the cache cold, so it cannot go with --cache warm")
     profile = not given.pop("no_profile")
     export_trace, trace_url = given.pop("export_trace"), given.pop("trace_url")
     if (export_trace or trace_url) and not profile:

@@ -27,9 +27,7 @@ class CommaList(click.ParamType):
     def __init__(self, item: click.ParamType) -> None:
         self._item = item
 
-    def convert(
-        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
-    ) -> tuple[Any, ...]:
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[Any, ...]:
         if isinstance(value, tuple):
             return value
         return tuple(self._item.convert(entry.strip(), param, ctx) for entry in str(value).split(","))

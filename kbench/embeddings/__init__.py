@@ -11,6 +11,4 @@ if TYPE_CHECKING:
 
 __all__ = ["EmbeddingBags", "Lookup", "TableSpec", "Tables"]
 
-__getattr__ = lazy_attributes(
-    __name__, EmbeddingBags="bags", Lookup="spec", TableSpec="spec", Tables="tables"
-)
+__getattr__ = lazy_attributes(__name__, EmbeddingBags="bags", Lookup="spec", TableSpec="spec", Tables="tables")

@@ -96,24 +96,25 @@ class EmbeddingBags(torch.nn.Module):
         weight_dtype, weight_device = weights_form or (torch.float32, index_device)
         device = self.tables.device
         if index_dtype not in _INDEX_DTYPES or offset_dtype not in _INDEX_DTYPES:
-            raise BadInputError(
-                f"indices and offsets must be int32 or int64, not {index_dtype} and {offset_dtype}"
-            )
+            raise BadInputError(f"indices and offsets must be int32 or int64, not {index_dtype} and {offset_dtype}")
         if {index_device, offset_device, weight_device} != {device}:
             raise BadInputError(f"the tables are on {device}, so indices, offsets and weights must be too")
         if weights_form and not self.lookup.is_pooled:
             raise BadInputError("per_sample_weights needs sum or mean pooling")
         if weight_dtype != torch.float32:
             raise BadInputError(f"per_sample_weights must be float32, not {weight_dtype}")
-        if device.type == "cpu":
-            from kbench.embeddings.cpu.kernel import cpu_kernel as build
-        else:
-            from kbench.embeddings.gpu.launch import gpu_kernel as build
-        sizes_bytes = index_dtype.itemsize, offset_dtype.itemsize
-        kernel = self._kernels[form] = build(
-            self.tables, self.feature_tables, self.lookup, *sizes_bytes, bool(weights_form)
-        )
-        return kernel
+        self._kernels[form] = self._build_kernel(index_dtype.itemsize, offset_dtype.itemsize, bool(weights_form))
+        return self._kernels[form]
+
+    def _build_kernel(self, index_bytes: int, offset_bytes: int, is_weighted: bool) -> Kernel:
+        job = self.tables, self.feature_tables, self.lookup
+        if self.tables.device.type == "cpu":
+            from kbench.embeddings.cpu.kernel import cpu_kernel
+
+            return cpu_kernel(*job, index_bytes, offset_bytes, is_weighted)
+        from kbench.embeddings.gpu.launch import GpuKernel
+
+        return GpuKernel(*job, is_weighted)
 
     def _report(self, status: int, request: Request) -> None:
         if status & NO_MEMORY:
@@ -140,9 +141,7 @@ class EmbeddingBags(torch.nn.Module):
             self._use(self.tables.to(device))
         return self
 
-    def _load_from_state_dict(
-        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
-    ) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
         """Always into the buffers that the kernels read, even with `assign=True`."""
         super()._load_from_state_dict(state, prefix, {**metadata, "assign_to_params_buffers": False}, *rest)
 

@@ -42,9 +42,7 @@ def run_copies(benchmark: Benchmark, copies: int) -> list[Result]:
             for process in multiprocessing.active_children():
                 process.kill()
             raise
-    return [
-        _combined(list(same), copies) for same in zip(*(future.result() for future in futures), strict=True)
-    ]
+    return [_combined(list(same), copies) for same in zip(*(future.result() for future in futures), strict=True)]
 
 
 def _start_copy(barrier: Any, finished: Any) -> None:
@@ -63,14 +61,13 @@ def _run_copy(benchmark: Benchmark, number: int, copies: int) -> list[Result]:
     barrier, finished = _shared["barrier"], _shared["finished"]
     results = []
     with preserved_state(benchmark.settings.threads), torch.no_grad(), contextlib.ExitStack() as stack:
-        # A peak measured by one copy among others would mean nothing.
-        prepared = prepare(benchmark, with_peak=False)
+        prepared = prepare(benchmark)
         barrier.wait()
         if number == 0:
             stack.enter_context(scripts(benchmark, copies))
         for turn, case in enumerate(prepared.cases, start=1):
             barrier.wait()
-            [result] = measure_prepared(prepared, [case], benchmark.settings)
+            [result] = measure_prepared(prepared, [case], benchmark.settings, alone=False)
             with finished.get_lock():
                 finished.value += 1
             runner = Runner(case, prepared.device)
@@ -78,9 +75,7 @@ def _run_copy(benchmark: Benchmark, number: int, copies: int) -> list[Result]:
             # Copies pause to read their captures, so the total comes from a window in which none does.
             start_s = time.perf_counter()
             calls = _calls_until(runner, lambda: time.perf_counter() - start_s >= _WINDOW_S)  # noqa: B023
-            result.metrics["total_bandwidth_gb_s"] = (
-                calls * (case.bytes or 0) / (time.perf_counter() - start_s) / 1e9
-            )
+            result.metrics["total_bandwidth_gb_s"] = calls * (case.bytes or 0) / (time.perf_counter() - start_s) / 1e9
             results.append(result)
     return results + prepared.failures
 
@@ -99,7 +94,5 @@ def _combined(results: list[Result], copies: int) -> Result:
     middle = results[len(results) // 2]
     middle.params = {**middle.params, "copies": copies}
     if not middle.error:
-        middle.metrics["total_bandwidth_gb_s"] = sum(
-            result.metrics["total_bandwidth_gb_s"] for result in results
-        )
+        middle.metrics["total_bandwidth_gb_s"] = sum(result.metrics["total_bandwidth_gb_s"] for result in results)
     return middle

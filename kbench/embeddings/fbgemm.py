@@ -4,11 +4,7 @@ from typing import Any
 
 import torch
 from fbgemm_gpu.split_embedding_configs import SparseType
-from fbgemm_gpu.split_table_batched_embeddings_ops_common import (
-    BoundsCheckMode,
-    EmbeddingLocation,
-    PoolingMode,
-)
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation, PoolingMode
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
 
 from kbench.embeddings.formats import ROW_BITS, SCALE_BIAS_BYTES
@@ -72,12 +68,8 @@ def _remappings(module: Any) -> list[torch.Tensor | None] | None:
     if not module.index_remappings_array.numel():
         return None
     if list(module.feature_table_map) != list(range(len(module.embedding_specs))):
-        raise BadInputError(
-            "FBGEMM takes remappings by feature; kbench cannot copy them beside a feature_table_map"
-        )
-    by_table = module.index_remappings_array.tensor_split(
-        module.index_remappings_array_offsets[1:-1].tolist()
-    )
+        raise BadInputError("FBGEMM takes remappings by feature; kbench cannot copy them beside a feature_table_map")
+    by_table = module.index_remappings_array.tensor_split(module.index_remappings_array_offsets[1:-1].tolist())
     return [remapping if len(remapping) else None for remapping in by_table]
 
 
@@ -89,8 +81,7 @@ def _check_readable(module: Any) -> None:
     unsupported = {
         "has no weights yet; assign or initialise them first": not module.weight_initialized,
         "keeps scale and bias after the values (reverse_qparam)": module.reverse_qparam,
-        "keeps scale and bias in another size than two fp16": module.scale_bias_size_in_bytes
-        != SCALE_BIAS_BYTES,
+        "keeps scale and bias in another size than two fp16": module.scale_bias_size_in_bytes != SCALE_BIAS_BYTES,
         "prunes through a hash table; build it with use_array_for_index_remapping=True": (
             module.index_remapping_hash_table_cpu is not None or module.index_remapping_hash_table.numel()
         ),

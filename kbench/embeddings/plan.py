@@ -1,6 +1,6 @@
 """What both kernels are told about each feature, and what they report back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -23,7 +23,7 @@ FEATURE = np.dtype(
             "table_offset_bytes",
             "row_stride_bytes",
             "rows",
-            "dim",
+            "columns",  # of output
             "index_limit",
             "remapping_offset",
             "zero_row_offset_bytes",
@@ -34,7 +34,7 @@ FEATURE = np.dtype(
 
 
 def feature_records(
-    tables: Tables, feature_tables: Sequence[int], lookup: Lookup, table_routines: Sequence[int]
+    tables: Tables, feature_tables: Sequence[int], lookup: Lookup, table_routines: Mapping[int, int]
 ) -> np.ndarray:
     records = np.zeros(len(feature_tables), FEATURE)
     remappings, index_limits = tables.remappings, tables.index_limits
@@ -46,7 +46,7 @@ def feature_records(
             tables.offsets_bytes[table],
             tables.strides_bytes[table],
             spec.rows,
-            spec.dim,
+            lookup.columns_of(spec),
             index_limits[table],
             NO_REMAPPING if remappings[table] is None else tables.remapping_offsets[table],
             tables.zero_row_offset_bytes,

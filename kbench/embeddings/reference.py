@@ -20,11 +20,7 @@ def decode_rows(spec: TableSpec, rows: np.ndarray) -> np.ndarray:
     if row_format.name == "fp8":
         exponent, mantissa = np.divmod(rows.astype(np.int64) & 0x7F, 1 << row_format.mantissa_bits)
         significand = (exponent > 0) + mantissa / 2**row_format.mantissa_bits
-        return (
-            np.where(rows & 0x80, -1, 1)
-            * significand
-            * 2.0 ** (np.maximum(exponent, 1) - row_format.exponent_bias)
-        )
+        return np.where(rows & 0x80, -1, 1) * significand * 2.0 ** (np.maximum(exponent, 1) - row_format.exponent_bias)
     scale, bias = _scale_and_bias(rows)
     shifts = np.arange(0, 8, row_format.bits, dtype=np.uint8)
     codes = rows[:, row_format.header_bytes :, None] >> shifts & (2**row_format.bits - 1)
@@ -49,17 +45,13 @@ def find_error(tables: Tables, lookup: Lookup, request: Request, output: object,
         offsets = request.offsets.numpy()[table * batch_size : (table + 1) * batch_size + 1].astype(np.int64)
         bags = _sample_bags(np.diff(offsets), _SAMPLED_VALUES // table_count // spec.dim, random)
         lengths = offsets[bags + 1] - offsets[bags]
-        positions = np.repeat(offsets[bags] - (np.cumsum(lengths) - lengths), lengths) + np.arange(
-            lengths.sum()
-        )
+        positions = np.repeat(offsets[bags] - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
         rows, is_kept = _stored_rows(tables.rows(table), remapping, request.indices[positions])
         weights = is_kept * (
             1.0 if request.per_sample_weights is None else request.per_sample_weights.numpy()[positions]
         )
         places = bags if lookup.is_pooled else positions
-        actual = output.detach()[
-            torch.from_numpy(places), first_column : first_column + lookup.columns_of(spec)
-        ]
+        actual = output.detach()[torch.from_numpy(places), first_column : first_column + lookup.columns_of(spec)]
         first_column += spec.dim if lookup.is_pooled else 0
         if lookup.output_dtype == "int8":
             expected, tolerance = rows * is_kept[:, None], np.zeros(1)
@@ -85,7 +77,7 @@ def _scale_and_bias(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _sample_bags(lengths: np.ndarray, row_budget: int, random: np.random.Generator) -> np.ndarray:
     """Always the bags where kernels tend to go wrong: the first, the last, the longest and the shortest."""
     count = min(len(lengths), int(row_budget / max(1.0, lengths.mean())))
-    edges = [0, len(lengths) - 1, lengths.argmax(), lengths.argmin()]
+    edges = [0, len(lengths) - 1, int(lengths.argmax()), int(lengths.argmin())]
     return np.union1d(edges, random.choice(len(lengths), count, replace=False))
 
 
@@ -112,9 +104,7 @@ def _pooled(
     expected = sums / divisor
 
     output = torch.finfo(getattr(torch, TORCH_DTYPE_NAMES[lookup.output_dtype]))
-    summing = (
-        (np.sqrt(lengths)[:, None] + _FLOAT32_ROUNDINGS) * np.finfo(np.float32).eps * magnitude_sums / divisor
-    )
+    summing = (np.sqrt(lengths)[:, None] + _FLOAT32_ROUNDINGS) * np.finfo(np.float32).eps * magnitude_sums / divisor
     tolerance = summing + output.eps * np.maximum(np.abs(expected), output.smallest_normal)
     return np.where(
         np.abs(expected) > output.max * (1 + output.eps / 4), np.copysign(np.inf, expected), expected

@@ -46,9 +46,7 @@ class Recorded:
         requests = []
         for first in range(0, batches * batch_size, batch_size):
             bounds = [offsets[first : first + batch_size + 1] for offsets in self.offsets]
-            indices = [
-                own[ends[0] : ends[-1]].to(dtype) for own, ends in zip(self.indices, bounds, strict=True)
-            ]
+            indices = [own[ends[0] : ends[-1]].to(dtype) for own, ends in zip(self.indices, bounds, strict=True)]
             lengths = torch.cat([torch.zeros(1, dtype=torch.int64), *(ends.diff() for ends in bounds)])
             requests.append(Request(torch.cat(indices), lengths.cumsum(0).to(dtype), None))
         return requests
@@ -68,9 +66,7 @@ def read_requests(
         recorded = Recorded([], [])
         for table in range(table_count) if tables is None else tables:
             if table >= table_count:
-                raise BadInputError(
-                    f"--tables names table {table}, and the file has tables 0 to {table_count - 1}"
-                )
+                raise BadInputError(f"--tables names table {table}, and the file has tables 0 to {table_count - 1}")
             bounds = offsets[table * batch_size : (table + 1) * batch_size + 1].long()
             own = indices[bounds[0] : bounds[-1]]
             if len(own) and (own.min() < PRUNED or own.max() >= MAX_ROWS):
@@ -84,9 +80,7 @@ def read_requests(
         return recorded
 
 
-def _shape(
-    bags: int, lengths: torch.Tensor | None, table_count: int | None, batch_size: int | None
-) -> tuple[int, int]:
+def _shape(bags: int, lengths: torch.Tensor | None, table_count: int | None, batch_size: int | None) -> tuple[int, int]:
     if lengths is not None and lengths.dim() == 2:
         return lengths.shape[0], lengths.shape[1]
     given = batch_size or table_count
@@ -102,7 +96,7 @@ def _shape(
 def _three_tensors(content: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     if not isinstance(content, tuple | list) or len(content) not in (2, 3):
         raise BadInputError(f"it holds a {type(content).__name__}, not {_FORM}")
-    indices, offsets, lengths = (*content, None)[:3]
+    indices, offsets, lengths = content[0], content[1], content[2] if len(content) == 3 else None
     for tensor in (indices, offsets) if lengths is None else content:
         if not isinstance(tensor, torch.Tensor) or tensor.dtype not in (torch.int32, torch.int64):
             raise BadInputError(f"it holds a {getattr(tensor, 'dtype', type(tensor).__name__)}, not {_FORM}")
@@ -120,9 +114,7 @@ def _load(path: Path) -> Any:
             while chunk := packed.read(_CHUNK_BYTES):
                 unpacked.write(chunk)
                 if unpacked.tell() > MAX_UNPACKED_BYTES:
-                    raise BadInputError(
-                        f"it unpacks to more than {bytes_text(MAX_UNPACKED_BYTES)}, the limit"
-                    )
+                    raise BadInputError(f"it unpacks to more than {bytes_text(MAX_UNPACKED_BYTES)}, the limit")
             unpacked.flush()
             return _load_data_only(Path(unpacked.name))
     except (OSError, EOFError, zlib.error) as error:
@@ -135,9 +127,7 @@ def _load_data_only(path: Path) -> Any:
     try:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:
-        raise BadInputError(
-            f"it holds other objects than tensors, which kbench does not load; save {_FORM}"
-        ) from error
+        raise BadInputError(f"it holds other objects than tensors, which kbench does not load; save {_FORM}") from error
     except Exception as error:
         raise BadInputError(f"it is truncated or damaged ({describe(error)[:120]})") from error
 
@@ -145,7 +135,5 @@ def _load_data_only(path: Path) -> Any:
 def _check_start(start: bytes) -> None:
     if not start.startswith(_TORCH_FILE_STARTS):
         raise BadInputError(
-            "torch.save did not write it; if it is packed, its name must end in .gz"
-            if start
-            else "it is empty"
+            "torch.save did not write it; if it is packed, its name must end in .gz" if start else "it is empty"
         )

@@ -16,9 +16,7 @@ class Request(NamedTuple):
     def to(self, device: torch.device | str) -> "Request":
         weights = self.per_sample_weights
         return Request(
-            self.indices.to(device),
-            self.offsets.to(device),
-            weights if weights is None else weights.to(device),
+            self.indices.to(device), self.offsets.to(device), weights if weights is None else weights.to(device)
         )
 
     def table_bounds(self, table_count: int) -> list[int]:
@@ -31,12 +29,12 @@ class Request(NamedTuple):
 
 def find_offset_fault(offsets: torch.Tensor, index_count: int) -> str | None:
     if offsets[0] != 0 or offsets[-1] != index_count:
-        return f"offsets run from {int(offsets[0]):,} to {int(offsets[-1]):,}, not from 0 to the {index_count:,} indices"
+        return (
+            f"offsets run from {int(offsets[0]):,} to {int(offsets[-1]):,}, not from 0 to the {index_count:,} indices"
+        )
     if len(falls := (offsets[1:] < offsets[:-1]).nonzero()):
         place = int(falls[0])
-        return (
-            f"offsets fall from {int(offsets[place]):,} to {int(offsets[place + 1]):,} at entry {place + 1:,}"
-        )
+        return f"offsets fall from {int(offsets[place]):,} to {int(offsets[place + 1]):,} at entry {place + 1:,}"
     return None
 
 

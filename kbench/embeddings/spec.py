@@ -64,15 +64,9 @@ class Lookup:
     bounds_check: str = "raise"
 
     def __post_init__(self) -> None:
-        for name, choices in (
-            ("pooling", POOLINGS),
-            ("output_dtype", OUTPUT_BYTES),
-            ("bounds_check", BOUNDS_CHECKS),
-        ):
+        for name, choices in (("pooling", POOLINGS), ("output_dtype", OUTPUT_BYTES), ("bounds_check", BOUNDS_CHECKS)):
             if getattr(self, name) not in choices:
-                raise BadInputError(
-                    f"{name} {getattr(self, name)!r} is none of {', '.join(dict.fromkeys(choices))}"
-                )
+                raise BadInputError(f"{name} {getattr(self, name)!r} is none of {', '.join(dict.fromkeys(choices))}")
 
     @property
     def is_pooled(self) -> bool:

@@ -21,8 +21,7 @@ def make_tables(workload: Workload, device: torch.device) -> Tables:
     if workload.is_remapped:
         random = _random(workload, _REMAPPING_STREAM)
         remappings = [
-            _remapping(indices, spec.rows, random)
-            for indices, spec in zip(workload.num_embeddings, specs, strict=True)
+            _remapping(indices, spec.rows, random) for indices, spec in zip(workload.num_embeddings, specs, strict=True)
         ]
     return Tables(specs, remappings, device).fill_random(workload.seed)
 
@@ -37,9 +36,7 @@ def make_requests(workload: Workload) -> list[Request]:
         functools.partial(zipf_ranks, random, workload.alpha, batches * batch_size)
     )
     start = 0
-    for table, (rows, bag_size) in enumerate(
-        zip(workload.num_embeddings, map(int, workload.bag_sizes), strict=True)
-    ):
+    for table, (rows, bag_size) in enumerate(zip(workload.num_embeddings, map(int, workload.bag_sizes), strict=True)):
         count = batch_size * bag_size
         own = indices[:, start : start + count]
         own[:] = _draw_bags(workload, rows, bag_size, random, draw_ranks).reshape(batches, count)
@@ -52,7 +49,11 @@ def make_requests(workload: Workload) -> list[Request]:
             ends[:, :-1] = np.sort(random.integers(start, start + count + 1, (batches, batch_size - 1)))
         start += count
     return with_weights(
-        workload, [Request(*map(torch.from_numpy, pair), None) for pair in zip(indices, offsets, strict=True)]
+        workload,
+        [
+            Request(torch.from_numpy(own), torch.from_numpy(ends), None)
+            for own, ends in zip(indices, offsets, strict=True)
+        ],
     )
 
 

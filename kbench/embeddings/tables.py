@@ -18,6 +18,7 @@ class Tables:
     """Tables of zeros until they are filled, each with an optional remapping for pruning.
 
     A remapping is an integer tensor that gives each index its stored row, or -1 if it was pruned.
+    `padded_for_gpu` gives CPU tables the layout of a GPU, for Triton's interpreter.
     """
 
     def __init__(
@@ -25,12 +26,13 @@ class Tables:
         specs: Sequence[TableSpec],
         remappings: Sequence[torch.Tensor | None] | None = None,
         device: str | torch.device = "cpu",
+        padded_for_gpu: bool = False,
     ) -> None:
         self.specs = tuple(specs)
         if not self.specs or not all(isinstance(spec, TableSpec) for spec in self.specs):
             raise BadInputError("give a list of one or more TableSpec(rows, dim, row_type)")
         remappings = _checked(self.specs, remappings or [None] * len(self.specs))
-        on_gpu = torch.device(device).type != "cpu"
+        on_gpu = padded_for_gpu or torch.device(device).type != "cpu"
         self.strides_bytes = [spec.row_stride_bytes(on_gpu) for spec in self.specs]
         *self.offsets_bytes, self.zero_row_offset_bytes = itertools.accumulate(
             (stored_bytes(spec, on_gpu) for spec in self.specs), initial=0
@@ -99,13 +101,9 @@ def _zeros(size_bytes: int, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(padded[start : start + size_bytes])
 
 
-def _checked(
-    specs: Sequence[TableSpec], remappings: Sequence[torch.Tensor | None]
-) -> Sequence[torch.Tensor | None]:
+def _checked(specs: Sequence[TableSpec], remappings: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
     if len(remappings) != len(specs):
-        raise BadInputError(
-            f"there are {len(specs)} tables and {len(remappings)} remappings; use None for no pruning"
-        )
+        raise BadInputError(f"there are {len(specs)} tables and {len(remappings)} remappings; use None for no pruning")
     for table, (spec, remapping) in enumerate(zip(specs, remappings, strict=True)):
         if remapping is None:
             continue

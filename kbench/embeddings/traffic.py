@@ -10,7 +10,8 @@ from kbench.embeddings.requests import Request
 from kbench.embeddings.spec import PRUNED
 from kbench.embeddings.tables import Tables
 from kbench.embeddings.workload import Workload
-from kbench.results.units import bytes_text
+from kbench.results.result import Notice, Result
+from kbench.results.units import bytes_text, percent_text
 
 _GPU_SECTOR_BYTES = 32  # a GPU fills its cache lines a sector at a time
 _SAMPLED_BATCHES = 3
@@ -24,6 +25,21 @@ class Footprint:
 
     def is_out_of_cache(self, cache_bytes: int | None) -> bool:
         return cache_bytes is not None and self.working_set_bytes > _OUT_OF_CACHE_MULTIPLE * cache_bytes
+
+    def add_to(self, result: Result, cache_bytes: int | None, peak_gb_s: float | None) -> None:
+        result.metrics |= {"traffic_bytes": self.traffic_bytes, "working_set_bytes": self.working_set_bytes}
+        if result.method["cache"] == "warm":
+            result.method["cache_state"] = self.cache_state(cache_bytes)
+        if result.kernel_time_us is None:
+            return
+        traffic_gb_s = result.metrics["traffic_gb_s"] = self.traffic_bytes / result.kernel_time_us / 1e3
+        if peak_gb_s is None:
+            return
+        share_pct = 100 * traffic_gb_s / peak_gb_s
+        result.metrics |= {"peak_bandwidth_gb_s": peak_gb_s, "peak_share_pct": share_pct}
+        if share_pct > 100:
+            message = f"traffic is {percent_text(share_pct)} of the memory peak, so a cache serves part of it"
+            result.warnings.append(Notice("above_peak", f"{message}: try --cache cold, or larger tables"))
 
     def cache_state(self, cache_bytes: int | None) -> str:
         touched = bytes_text(self.working_set_bytes)
@@ -46,9 +62,7 @@ def footprint(workload: Workload, tables: Tables, requests: Sequence[Request]) -
         remapping = None if pruning is None else pruning.cpu().numpy()
         layout = tables.specs[table].row_bytes, tables.strides_bytes[table], line_bytes
         batches = [own[ends[table] : ends[table + 1]] for own, ends in zip(indices, bounds, strict=True)]
-        sampled_lines += sum(
-            _table_lines(_distinct([batches[n]], limit), remapping, *layout) for n in sampled
-        )
+        sampled_lines += sum(_table_lines(_distinct([batches[n]], limit), remapping, *layout) for n in sampled)
         rotation_lines += _table_lines(_distinct(batches, limit), remapping, *layout)
     return Footprint(
         round(sampled_lines * line_bytes / len(sampled)) + workload.request_bytes + workload.output_bytes,

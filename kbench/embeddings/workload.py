@@ -153,6 +153,4 @@ def _one_or_all(values: Sequence[Any]) -> Any:
 
 
 def _extent(values: Sequence[float]) -> str:
-    return " to ".join(
-        dict.fromkeys(f"{round(value, 1):,}".removesuffix(".0") for value in (min(values), max(values)))
-    )
+    return " to ".join(dict.fromkeys(f"{round(value, 1):,}".removesuffix(".0") for value in (min(values), max(values))))

@@ -43,8 +43,7 @@ def decode_results(content: bytes, source: PathLike) -> list[Result]:
         version = msgspec.json.decode(content, type=_Header).schema_version
         if version > SCHEMA_VERSION:
             raise BadInputError(
-                f"{source} has schema version {version}, and this kbench reads up to {SCHEMA_VERSION}; "
-                "upgrade kbench"
+                f"{source} has schema version {version}, and this kbench reads up to {SCHEMA_VERSION}; upgrade kbench"
             )
         file = msgspec.json.decode(content, type=_File)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

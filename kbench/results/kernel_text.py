@@ -32,9 +32,7 @@ def kernel_table(result: Result, top: int | None = None, markdown: bool = False)
     total_us = sum(kernel.total_us for kernel in kernels)
     if top is not None and len(kernels) > top + 1:
         rest = kernels[top:]
-        kernels[top:] = [
-            Kernel(counted(len(rest), "other"), sum(k.count for k in rest), sum(k.total_us for k in rest))
-        ]
+        kernels[top:] = [Kernel(counted(len(rest), "other"), sum(k.count for k in rest), sum(k.total_us for k in rest))]
     calls = int(result.metrics.get("calls", 0))
     rows = [_row(kernel, calls, total_us) for kernel in kernels]
     return table(rows, markdown, text_columns=("operator", "module"))

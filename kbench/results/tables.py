@@ -15,9 +15,7 @@ def plain(text: str, markdown: bool = False) -> str:
     return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", text) if markdown else text
 
 
-def table(
-    rows: Sequence[Mapping[str, str]], markdown: bool = False, text_columns: Collection[str] = ()
-) -> str:
+def table(rows: Sequence[Mapping[str, str]], markdown: bool = False, text_columns: Collection[str] = ()) -> str:
     """Rows of cells by heading. Empty columns are dropped; the first and `text_columns` align left."""
     headings = [
         heading

@@ -61,25 +61,19 @@ def _title(results: Sequence[Result]) -> str:
     first = results[0]
     if any(result.name != first.name for result in results):
         return ""
-    shared = {
-        key: value for key, value in first.params.items() if all(r.params.get(key) == value for r in results)
-    }
+    shared = {key: value for key, value in first.params.items() if all(r.params.get(key) == value for r in results)}
     details = first.description or params_text(shared)
     return f"{first.name}  {details}" if details else ""
 
 
 def _conditions(results: Sequence[Result]) -> str:
     measured = [result for result in results if not result.error]
-    parts = list(
-        dict.fromkeys(_device(r.environment) for r in measured if r.environment and r.environment.device_name)
-    )
+    parts = list(dict.fromkeys(_device(r.environment) for r in measured if r.environment and r.environment.device_name))
     if warmups := _span(result.metrics.get("warmup_ms") for result in measured):
         parts.append(f"warmed up {warmups} ms")
     if calls := _span(result.metrics.get("calls") for result in measured):
         stops = dict.fromkeys(str(r.method["stopped_by"]) for r in measured if "stopped_by" in r.method)
-        parts.append(
-            f"{calls} call{'' if calls == '1' else 's'}" + (f" ({', '.join(stops)})" if stops else "")
-        )
+        parts.append(f"{calls} call{'' if calls == '1' else 's'}" + (f" ({', '.join(stops)})" if stops else ""))
     parts += dict.fromkeys(str(r.method["cache_state"]) for r in measured if "cache_state" in r.method)
     return " | ".join(parts)
 

@@ -21,17 +21,7 @@ def calibration_case() -> Case:
     with torch.inference_mode(False):
         zeros = functools.partial(torch.zeros, dtype=torch.float32, device="cpu")
         weights = [zeros(3 * _WIDTH, _WIDTH), zeros(3 * _WIDTH, _WIDTH), zeros(3 * _WIDTH), zeros(3 * _WIDTH)]
-        arguments = (
-            zeros(_STEPS, 1, _WIDTH),
-            zeros(1, 1, _WIDTH),
-            weights,
-            True,
-            1,
-            0.0,
-            False,
-            False,
-            False,
-        )
+        arguments = (zeros(_STEPS, 1, _WIDTH), zeros(1, 1, _WIDTH), weights, True, 1, 0.0, False, False, False)
     return Case(name="calibration", fn=torch.gru, inputs=[arguments])
 
 

@@ -29,8 +29,6 @@ class Case:
                 f"{self.name}: cannot call a {type(self.fn).__name__}; pass the function, not its result"
             )
         if not self.inputs or not all(isinstance(arguments, tuple) for arguments in self.inputs):
-            raise BadInputError(
-                "inputs must be a list of argument tuples, such as [(a0, b0), (a1, b1)] or [(x,)]"
-            )
+            raise BadInputError("inputs must be a list of argument tuples, such as [(a0, b0), (a1, b1)] or [(x,)]")
         check_number("bytes", self.bytes, Real, least=0)
         check_number("flops", self.flops, Real, least=0)

@@ -7,6 +7,16 @@ import torch
 from kbench.errors import BadInputError
 from kbench.timing.cpu import Cpu
 from kbench.timing.device import Device
+from kbench.timing.graphs import check_supports_graphs
+from kbench.timing.settings import Settings
+
+
+def device_for(settings: Settings) -> Device:
+    """The device that `settings` ask for, if it can honour them. Call it before building anything large."""
+    device = open_device(settings.device)
+    if settings.cuda_graph:
+        check_supports_graphs(device)
+    return device
 
 
 def open_device(name: str | torch.device | None = None) -> Device:
@@ -22,9 +32,7 @@ def open_device(name: str | torch.device | None = None) -> Device:
     if device.type != "cuda":
         raise BadInputError(f"device {str(name)!r} is not one that kbench times: use cpu, cuda or cuda:N")
     if (device.index or 0) >= torch.cuda.device_count():
-        raise BadInputError(
-            f"device {name}: torch {torch.__version__} finds {torch.cuda.device_count()} GPUs here"
-        )
+        raise BadInputError(f"device {name}: torch {torch.__version__} finds {torch.cuda.device_count()} GPUs here")
     return _gpu(torch.cuda.current_device() if device.index is None else device.index)
 
 

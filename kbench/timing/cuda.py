@@ -34,9 +34,7 @@ class Cuda(Device):
 
     @property
     def cache_bytes(self) -> int:
-        has_infinity_cache = torch.version.hip and self._properties.gcnArchName.startswith(
-            ("gfx942", "gfx95")
-        )
+        has_infinity_cache = torch.version.hip and self._properties.gcnArchName.startswith(("gfx942", "gfx95"))
         return _INFINITY_CACHE_BYTES if has_infinity_cache else self._properties.L2_cache_size
 
     @property
@@ -44,9 +42,7 @@ class Cuda(Device):
         return 2 * max(self.cache_bytes, _INFINITY_CACHE_BYTES if torch.version.hip else 0)
 
     def free_memory_bytes(self) -> int:
-        cached = torch.cuda.memory_reserved(self.torch_device) - torch.cuda.memory_allocated(
-            self.torch_device
-        )
+        cached = torch.cuda.memory_reserved(self.torch_device) - torch.cuda.memory_allocated(self.torch_device)
         return torch.cuda.mem_get_info(self.torch_device)[0] + cached
 
     def synchronize(self) -> None:

@@ -13,10 +13,14 @@ _SAFE_FROM_CUDA = (12, 6)
 _EAGER_CALLS = 3
 
 
-def as_graph_replays(case: Case, device: Device) -> Case:
-    """One graph for each argument tuple, so that inputs still rotate."""
+def check_supports_graphs(device: Device) -> None:
     if not device.is_asynchronous:
         raise BadInputError("--cuda-graph (cuda_graph=True) needs a GPU, and this runs on the CPU")
+
+
+def as_graph_replays(case: Case, device: Device) -> Case:
+    """One graph for each argument tuple, so that inputs still rotate."""
+    check_supports_graphs(device)
     graphs = []
     stream = torch.cuda.Stream(device.torch_device)
     device.synchronize()
@@ -46,6 +50,4 @@ def old_cuda_notice() -> Notice | None:
     version = torch.version.cuda
     if not version or tuple(map(int, version.split(".")[:2])) >= _SAFE_FROM_CUDA:
         return None
-    return Notice(
-        "old_cuda", f"profiling graphs can hang or lose kernels on CUDA {version}; use 12.6 or later"
-    )
+    return Notice("old_cuda", f"profiling graphs can hang or lose kernels on CUDA {version}; use 12.6 or later")

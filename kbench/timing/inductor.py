@@ -4,7 +4,6 @@ import contextlib
 import sys
 from collections.abc import Iterator, Sequence
 
-from kbench.results.result import Notice
 from kbench.trace.attribute import Call, RangeIndex
 from kbench.trace.events import Trace
 

@@ -47,15 +47,7 @@ def measure_all(
         raise BadInputError('measure_all needs functions by name, such as {"old": f, "new": g}')
     rotation = [()] if inputs is None else list(inputs)
     cases = [
-        Case(
-            name=str(name),
-            fn=fn,
-            inputs=rotation,
-            setup=setup,
-            bytes=bytes,
-            flops=flops,
-            params=_plain(params),
-        )
+        Case(name=str(name), fn=fn, inputs=rotation, setup=setup, bytes=bytes, flops=flops, params=_plain(params))
         for name, fn in functions.items()
     ]
     return Results(zip(functions, measure_cases(cases, Settings(**settings)), strict=True))
@@ -64,9 +56,7 @@ def measure_all(
 def _plain(params: Params | None) -> Params:
     """As the result file holds them: a dtype becomes its text, and a shape a list."""
     try:
-        return msgspec.convert(
-            msgspec.json.decode(msgspec.json.encode(params or {}, enc_hook=_scalar)), Params
-        )
+        return msgspec.convert(msgspec.json.decode(msgspec.json.encode(params or {}, enc_hook=_scalar)), Params)
     except msgspec.ValidationError as error:
         raise BadInputError(f"params holds numbers, text and flat lists of them: {error}") from error
 

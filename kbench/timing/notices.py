@@ -16,11 +16,7 @@ def why_no_kernel_time(tally: Tally, device: Device) -> Notice | None:
     """The reason to give wall time only, if there is one."""
     if tally.calls_without_work:
         calls = len(tally.kernel_us)
-        which = (
-            "the call"
-            if tally.calls_without_work == calls
-            else f"{tally.calls_without_work} of {calls} calls"
-        )
+        which = "the call" if tally.calls_without_work == calls else f"{tally.calls_without_work} of {calls} calls"
         if device.is_asynchronous:
             return Notice("no_kernels", f"{which} launched nothing on the GPU, so there is wall time only")
         return Notice(
@@ -89,6 +85,4 @@ def outside_kernels(overhead_pct: float, device: Device) -> Notice | None:
         if device.is_asynchronous
         else "the rest is Python, or work that Kineto cannot see, such as NumPy"
     )
-    return Notice(
-        "outside_kernels", f"kernels are only {percent_text(100 - overhead_pct)} of wall time; {cause}"
-    )
+    return Notice("outside_kernels", f"kernels are only {percent_text(100 - overhead_pct)} of wall time; {cause}")

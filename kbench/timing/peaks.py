@@ -11,21 +11,25 @@ import torch
 from kbench.timing.device import Device
 
 _GPU_COPY_BYTES = 1 << 30
-_TRIAL_S = 0.03
+_TRIAL_S = 0.06
 _LEAST_TRIALS = 4
 _GPU_MATRIX_SIDE = 8192
 _CPU_MATRIX_SIDE = 768
 
 
-def peak_bandwidth_gb_s(device: Device) -> float:
-    """On a GPU a large copy, reads and writes counted. On the CPU a read by torch's current threads."""
+def peak_bandwidth_gb_s(device: Device, filled: torch.Tensor | None = None) -> float:
+    """On a GPU a large copy, reads and writes counted. On the CPU a read by torch's current threads.
+
+    To save memory, the CPU reads the `filled` bytes instead of a buffer of its own, if there are enough.
+    """
     if device.is_asynchronous:
         size_bytes = min(_GPU_COPY_BYTES, device.free_memory_bytes() // 3)
         source = torch.randint(256, (size_bytes,), dtype=torch.uint8, device=device.torch_device)
         copy = functools.partial(torch.empty_like(source).copy_, source)
         return 2 * size_bytes / _best_time_s(copy, device) / 1e9
-    # Through NumPy, which asks for huge pages.
-    values = torch.from_numpy(np.ones(device.flush_bytes // 4, dtype=np.float32))
+    if filled is None or len(filled) < device.flush_bytes:
+        filled = torch.from_numpy(np.ones(device.flush_bytes, np.uint8))  # NumPy asks for huge pages
+    values = filled[: min(len(filled), 2 * device.flush_bytes) // 8 * 8].view(torch.int64)
     return values.nbytes / _best_time_s(values.sum, device) / 1e9
 
 

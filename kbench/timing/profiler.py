@@ -52,9 +52,7 @@ def capture(device: Device, work: Callable[[], object], record_shapes: bool = Fa
         path = Path(folder, "capture.json")
         profiler.export_chrome_trace(str(path))
         if not path.exists():
-            raise KbenchError(
-                f"Kineto could not write its capture in {path.parent.parent}; free space or set TMPDIR"
-            )
+            raise KbenchError(f"Kineto could not write its capture in {path.parent.parent}; free space or set TMPDIR")
         return path.read_bytes()
 
 

@@ -40,33 +40,37 @@ class Recording:
 
 
 def record(device: Device, blocks: Sequence[Block]) -> Recording:
-    keys = [
-        (block.runner, number % len(block.runner.case.inputs))
-        for block in blocks
-        for number in range(block.first, block.first + block.size)
-    ]
-    range_names = {block.range_name for block in blocks}
     for attempt in range(ATTEMPTS):
         content = profiler.capture(device, lambda: _run(device, blocks, attempt))  # noqa: B023
         try:
             trace = parse_trace(content, "Kineto's capture")
         except BadInputError as error:
             raise KbenchError(f"{error}; is the temporary folder full?") from error
-        ranges = by_start(event for event in trace.host_ranges if event.name in range_names)
         try:
-            if len(ranges) != len(keys):
-                raise LostRecordsError(f"{len(ranges):,} of {len(keys):,} calls were recorded")
-            calls = device.calls_in(trace, ranges, keys)
+            return Recording(content, trace, _whole_calls(device, trace, blocks), attempt)
         except LostRecordsError as error:
             problem = str(error)
-            continue
-        calls_of: dict[Runner, list[Call]] = {}
-        for (runner, _), call in zip(keys, calls, strict=True):
-            calls_of.setdefault(runner, []).append(call)
-        return Recording(content, trace, calls_of, attempt)
-    raise KbenchError(
-        f"Kineto lost records in {ATTEMPTS} captures running: {problem}. {_likely_cause(device)}"
-    )
+    raise KbenchError(f"Kineto lost records in {ATTEMPTS} captures running: {problem}. {_likely_cause(device)}")
+
+
+def _whole_calls(device: Device, trace: Trace, blocks: Sequence[Block]) -> dict[Runner, list[Call]]:
+    keys = [
+        (block.runner, number % len(block.runner.case.inputs))
+        for block in blocks
+        for number in range(block.first, block.first + block.size)
+    ]
+    range_names = {block.range_name for block in blocks}
+    ranges = by_start(event for event in trace.host_ranges if event.name in range_names)
+    if len(ranges) != len(keys):
+        raise LostRecordsError(f"{len(ranges):,} of {len(keys):,} calls were recorded")
+    calls_of: dict[Runner, list[Call]] = {}
+    for (runner, _), call in zip(keys, device.calls_in(trace, ranges, keys), strict=True):
+        calls_of.setdefault(runner, []).append(call)
+    for calls in calls_of.values():
+        busy = sum(bool(call.work) for call in calls)
+        if device.is_asynchronous and 0 < busy < len(calls):  # a launch and its kernel can vanish together
+            raise LostRecordsError(f"only {busy:,} of {len(calls):,} calls show any GPU work")
+    return calls_of
 
 
 def _run(device: Device, blocks: Sequence[Block], attempt: int) -> None:
@@ -82,9 +86,7 @@ def _likely_cause(device: Device) -> str:
         return "Does the measured code start or stop a profiler of its own?"
     for variable, tool in _OUTER_PROFILERS.items():
         if variable in os.environ:
-            return (
-                f"This process runs under {tool}, and a GPU takes one profiler at a time: pass --no-profile."
-            )
+            return f"This process runs under {tool}, and a GPU takes one profiler at a time: pass --no-profile."
     return (
         "Likely causes: another GPU profiler (under nsys or ncu, pass --no-profile), a driver that refuses "
         "profiling, or many earlier captures in this process. `kbench doctor` tests a fresh one."

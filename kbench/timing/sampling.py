@@ -59,9 +59,7 @@ class Sampler:
                 return
 
     def _reason_to_stop(self, out_of_time: bool) -> str | None:
-        counts = {
-            runner: len(t.kernel_us if self.captures else t.wall_us) for runner, t in self.tallies.items()
-        }
+        counts = {runner: len(t.kernel_us if self.captures else t.wall_us) for runner, t in self.tallies.items()}
         if self._settings.iters:
             return "fixed count" if min(counts.values()) >= self._settings.iters else None
         if all(
@@ -116,8 +114,7 @@ class Sampler:
 
     def _recording_cost_matters(self, recording: Recording) -> bool:
         return any(
-            sum(calls[0].nested_counts) * _TYPICAL_EVENT_COST_NS
-            > _NEGLIGIBLE_RECORDING_SHARE * calls[0].busy_ns
+            sum(calls[0].nested_counts) * _TYPICAL_EVENT_COST_NS > _NEGLIGIBLE_RECORDING_SHARE * calls[0].busy_ns
             for runner, calls in recording.calls.items()
             if runner is not self._calibrator
         )

@@ -64,9 +64,7 @@ def spin_kernel(device: Device) -> Callable[[float], object]:
         return (time.perf_counter_ns() - start_ns) / 1e3
 
     # The GPU counts cycles. Their rate comes from the host's clock, so it owes nothing to Kineto.
-    cycles_per_us = _CALIBRATION_CYCLES / median(
-        [time_us(_CALIBRATION_CYCLES) - time_us(1) for _ in range(9)]
-    )
+    cycles_per_us = _CALIBRATION_CYCLES / median([time_us(_CALIBRATION_CYCLES) - time_us(1) for _ in range(9)])
     return lambda duration_us: spin_cycles(round(duration_us * cycles_per_us))
 
 
@@ -85,12 +83,7 @@ def check_timer(device: Device) -> tuple[list[Check], list[Result]]:
     base_us = short or short_us
     checks = [
         Check(f"a {long_us} us kernel", long_us, long, 0.02 * long_us + _SPIN_START_UP_US),
-        Check(
-            f"the gap between {short_us} and {long_us} us",
-            gap_us,
-            long and short and long - short,
-            0.02 * gap_us,
-        ),
+        Check(f"the gap between {short_us} and {long_us} us", gap_us, long and short and long - short, 0.02 * gap_us),
         Check(f"the short kernel after {HOST_DELAY_US} us of Python", base_us, delayed, 0.03 * base_us),
     ]
     return checks, results

@@ -17,7 +17,7 @@ from kbench.timing.device import Device
 from kbench.timing.runner import Runner, cache_flusher
 from kbench.timing.sampling import Sampler
 from kbench.timing.settings import Settings
-from kbench.timing.state import preserved_state
+from kbench.timing.state import preserved_state, settle_allocator
 from kbench.timing.summary import summarise
 from kbench.timing.warmup import WarmupLog, warm_up
 from kbench.trace.write import Capture, Warmup, write_trace
@@ -45,6 +45,7 @@ def run_cases(cases: Sequence[Case], settings: Settings) -> list[Measured]:
     """Measure `cases` in turns. The caller may add to the results, then passes them to `export_trace`."""
     if settings.profile:
         profiler.check_no_other_profiler()
+    settle_allocator()
     named_device = open_device(settings.device) if settings.device else None
     with preserved_state(settings.threads), inductor.visible_kernels():
         first_calls_ms = [_first_call_ms(case) for case in cases]
@@ -68,9 +69,7 @@ def export_trace(measured: Sequence[Measured], settings: Settings) -> None:
     results = [entry.result for entry in measured]
     label_of = dict(zip((entry.runner for entry in measured), row_labels(results)[1], strict=True))
     captures = [
-        Capture(
-            recording.content, {label_of[r]: calls for r, calls in recording.calls.items() if r in label_of}
-        )
+        Capture(recording.content, {label_of[r]: calls for r, calls in recording.calls.items() if r in label_of})
         for sampler in dict.fromkeys(entry.sampler for entry in measured)
         for recording in sampler.recordings
     ]
@@ -98,9 +97,7 @@ def _device_in_use(cases: Sequence[Case]) -> Device:
     if not torch.cuda.is_initialized():
         return open_device("cpu")
     arguments = (argument for case in cases for argument in case.inputs[0])
-    return open_device(
-        next((a.device for a in arguments if isinstance(a, torch.Tensor) and a.is_cuda), "cuda")
-    )
+    return open_device(next((a.device for a in arguments if isinstance(a, torch.Tensor) and a.is_cuda), "cuda"))
 
 
 def _launched_nothing(entry: Measured) -> bool:
@@ -125,10 +122,7 @@ def _measure_on(device: Device, cases: Sequence[Case], settings: Settings) -> li
     method |= {"stopped_by": sampler.stopped_by, "captures": sampler.captures, "retries": sampler.retries}
     if sampler.clocks_mhz:
         method["clock_mhz"] = median(sampler.clocks_mhz)
-    shared_notices = [
-        notices.throttling(sampler.throttling),
-        settings.cuda_graph and graphs.old_cuda_notice(),
-    ]
+    shared_notices = [notices.throttling(sampler.throttling), settings.cuda_graph and graphs.old_cuda_notice()]
     environment = device.environment()
 
     measured = []

@@ -59,9 +59,7 @@ class Settings:
 
 
 def check_number(name: str, value: float | None, kind: type, least: float, most: float = math.inf) -> None:
-    if value is not None and not (
-        isinstance(value, kind) and math.isfinite(value) and least <= value <= most
-    ):
+    if value is not None and not (isinstance(value, kind) and math.isfinite(value) and least <= value <= most):
         noun = "a whole number" if kind is Integral else "a number"
         limits = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
         raise BadInputError(f"{name} must be {noun} {limits}, not {value!r}")

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+_LARGEST_REUSED_BLOCK_BYTES = (32 << 20) - (1 << 16)
+
 
 @contextlib.contextmanager
 def preserved_state(threads: int | None = None) -> Iterator[None]:
@@ -21,6 +23,15 @@ def preserved_state(threads: int | None = None) -> Iterator[None]:
         restore.callback(_use_threads, torch.get_num_threads())
         _use_threads(threads or torch.get_num_threads())
         yield
+
+
+def settle_allocator() -> None:
+    """Put malloc in the state that any long-running process reaches.
+
+    glibc maps each large block afresh, at the price of page faults, until one that large has been freed.
+    A kernel with a 4 MB output would read twice as slow, or not, by what the process happened to do before.
+    """
+    np.empty(_LARGEST_REUSED_BLOCK_BYTES, np.uint8)
 
 
 @contextlib.contextmanager

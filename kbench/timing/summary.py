@@ -21,10 +21,7 @@ def summarise(case: Case, device: Device, tally: Tally, warmup: WarmupLog, withh
     found = [withheld]
     if tally.kernel_us and not withheld:
         _add_kernel_time(result, case, tally)
-        found += [
-            notices.outside_kernels(result.metrics["overhead_pct"], device),
-            notices.slower_under_profiler(tally),
-        ]
+        found += [notices.outside_kernels(result.metrics["overhead_pct"], device), notices.slower_under_profiler(tally)]
     headline_us = result.samples.get("kernel_time_us", tally.wall_us)
     found += [notices.drift(headline_us), notices.noise(headline_us)]
     result.warnings = [notice for notice in found if notice]

@@ -39,9 +39,7 @@ class Call:
     def less_recording_cost(self, event_cost_ns: float) -> "Call":
         """This call with each CPU operator shortened by what recording the events inside it cost."""
         work = [
-            msgspec.structs.replace(
-                event, end_ns=max(event.start_ns, event.end_ns - round(nested * event_cost_ns))
-            )
+            msgspec.structs.replace(event, end_ns=max(event.start_ns, event.end_ns - round(nested * event_cost_ns)))
             for event, nested in zip(self.work, self.nested_counts, strict=True)
         ]
         return Call(self.range, work, self.api_calls, self.nested_counts)

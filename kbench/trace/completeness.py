@@ -37,8 +37,7 @@ def _kernels_without_launches(trace: Trace, calls: Sequence[Call]) -> str | None
     high = min((a.correlation for a in known if a.start_ns > last_ns), default=float("inf"))
     launched = {api_call.correlation for api_call in known}
     orphans = sum(
-        event.correlation not in launched and low < (event.correlation or 0) < high
-        for event in trace.device_work
+        event.correlation not in launched and low < (event.correlation or 0) < high for event in trace.device_work
     )
     return f"{orphans:,} kernels were recorded without their launches" if orphans else None
 
@@ -62,9 +61,7 @@ def _impossible_times(trace: Trace, calls: Sequence[Call]) -> str | None:
     end_of_capture_ns = max((api_call.end_ns for api_call in trace.api_calls), default=0)
     deadlines_ns = [call.range.start_ns for call in calls[1:]] + [end_of_capture_ns]
     for call, deadline_ns in zip(calls, deadlines_ns, strict=True):
-        if any(
-            event.start_ns <= 0 or (event.cat == KERNEL and event.duration_ns <= 0) for event in call.work
-        ):
+        if any(event.start_ns <= 0 or (event.cat == KERNEL and event.duration_ns <= 0) for event in call.work):
             return "a kernel was recorded with no start time or no duration"
         if call.span_ns > (deadline_ns - call.range.start_ns) * _CLOCK_SLACK + _CLOCK_SLACK_NS:
             return "a kernel was recorded as running longer than the host waited for it"

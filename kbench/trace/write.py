@@ -60,13 +60,7 @@ def write_trace(
     host = next(call.range for calls in captures[0].calls.values() for call in calls)
     slices += [
         {
-            **{
-                "ph": "X",
-                "cat": ANNOTATION,
-                "name": f"warmup: {warmup.label}",
-                "pid": host.pid,
-                "tid": host.tid,
-            },
+            **{"ph": "X", "cat": ANNOTATION, "name": f"warmup: {warmup.label}", "pid": host.pid, "tid": host.tid},
             "ts": warmup.start_unix_ns - origin_unix_ns,
             "dur": warmup.end_unix_ns - warmup.start_unix_ns,
         }
@@ -85,9 +79,7 @@ def write_trace(
             "metadata": {"kbench": msgspec.Raw(encode_results(results))},
         }
     )
-    write_whole(
-        path, gzip.compress(content, compresslevel=3) if str(path).lower().endswith(".gz") else content
-    )
+    write_whole(path, gzip.compress(content, compresslevel=3) if str(path).lower().endswith(".gz") else content)
 
 
 def spread_over_lanes(slices: list[Json]) -> list[Json]:
@@ -102,9 +94,7 @@ def spread_over_lanes(slices: list[Json]) -> list[Json]:
             lane = _FIRST_EXTRA_LANE_TID + len(lane_names), []
             lanes.append(lane)
             name = {"name": f"{event['tid']}, overlapping"}
-            lane_names.append(
-                {"ph": "M", "name": "thread_name", "pid": event["pid"], "tid": lane[0], "args": name}
-            )
+            lane_names.append({"ph": "M", "name": "thread_name", "pid": event["pid"], "tid": lane[0], "args": name})
         event["tid"], open_ends = lane
         open_ends.append(event["ts"] + event["dur"])
     return lane_names

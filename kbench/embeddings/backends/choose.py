@@ -35,8 +35,6 @@ def factory_of(name: str, workload: Workload, device: torch.device) -> Factory:
         require_extra("fbgemm", "fbgemm_gpu")
         return functools.partial(_fbgemm, workload)
     if name == "torch":
-        if workload.lookup.bounds_check in ("warn", "ignore"):
-            raise BadInputError("--bounds-check-mode: torch's operators fail on a bad index, so pass 0 or 3")
         from kbench.embeddings.backends.per_table import PerTableOperators
 
         return PerTableOperators
@@ -64,9 +62,7 @@ def _users_own(name: str, factory: Factory, tables: Tables, lookup: Lookup) -> K
     # The operator carries no arguments, so that `prepare` may return anything.
     pending: list[tuple[Any, ...]] = []
     outputs: list[torch.Tensor] = []
-    operator = as_operator(
-        name.rpartition(":")[2], "() -> ()", lambda: outputs.append(kernel(*pending.pop()))
-    )
+    operator = as_operator(name.rpartition(":")[2], "() -> ()", lambda: outputs.append(kernel(*pending.pop())))
 
     def call(*arguments: Any) -> torch.Tensor:
         pending.append(arguments)

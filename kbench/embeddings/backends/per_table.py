@@ -1,5 +1,7 @@
 """The `torch` backend: torch's own operators, one call a table."""
 
+import warnings
+
 import numpy as np
 import torch
 from torch.nn import functional
@@ -37,11 +39,7 @@ class PerTableOperators:
             own = slice(bounds[number], bounds[number + 1])
             own_offsets = offsets[number * batch_size : (number + 1) * batch_size + 1] - own.start
             requests.append(
-                Request(
-                    table.without_negatives(indices[own]),
-                    own_offsets,
-                    None if weights is None else weights[own],
-                )
+                Request(table.without_negatives(indices[own]), own_offsets, None if weights is None else weights[own])
             )
         return tuple(requests)
 
@@ -54,9 +52,7 @@ class PerTableOperators:
 class _Table:
     """Pools with a fused operator where torch has an exact one. Otherwise it gathers, decodes and then pools."""
 
-    def __init__(
-        self, spec: TableSpec, rows: torch.Tensor, remapping: torch.Tensor | None, lookup: Lookup
-    ) -> None:
+    def __init__(self, spec: TableSpec, rows: torch.Tensor, remapping: torch.Tensor | None, lookup: Lookup) -> None:
         self._spec, self._lookup = spec, lookup
         rows = functional.pad(rows, (0, 0, 0, 1))  # a row of zeros for what is pruned
         self._pruned_index = spec.rows if remapping is None else len(remapping)
@@ -75,20 +71,17 @@ class _Table:
         self._shifts = torch.arange(0, 8, spec.format.bits, dtype=torch.uint8, device=rows.device)
         every_byte = np.arange(256, dtype=np.uint8)[None]
         if spec.row_type == "fp8":
-            self._fp8_values = torch.from_numpy(decode_rows(spec, every_byte)[0]).to(
-                rows.device, torch.float32
-            )
+            self._fp8_values = torch.from_numpy(decode_rows(spec, every_byte)[0]).to(rows.device, torch.float32)
 
     def without_negatives(self, indices: torch.Tensor) -> torch.Tensor:
-        return (
-            indices.masked_fill(indices == PRUNED, self._pruned_index)
-            if (indices == PRUNED).any()
-            else indices
-        )
+        return indices.masked_fill(indices == PRUNED, self._pruned_index) if (indices == PRUNED).any() else indices
 
-    def __call__(
-        self, indices: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor | None
-    ) -> torch.Tensor:
+    def __call__(self, indices: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+        if self._lookup.bounds_check in ("warn", "ignore"):  # otherwise torch's own check raises
+            is_bad = (indices < 0) | (indices > self._pruned_index)
+            indices = indices.masked_fill(is_bad, 0)
+            if self._lookup.bounds_check == "warn" and is_bad.any():
+                warnings.warn("an index is out of bounds; row 0 was used", RuntimeWarning, stacklevel=2)
         if self._remapping is not None:
             indices = self._remapping.index_select(0, indices).to(indices.dtype)
         if not self._lookup.is_pooled:
@@ -96,9 +89,7 @@ class _Table:
         sums = self._sums(indices, offsets, weights)
         return sums / offsets.diff().clamp(min=1)[:, None] if self._lookup.pooling == "mean" else sums
 
-    def _sums(
-        self, indices: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor | None
-    ) -> torch.Tensor:
+    def _sums(self, indices: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
         spec, rows = self._spec, self._rows
         fused_on_gpu = spec.row_type != "int2" and weights is None and spec.dim % 8 == 0
         if spec.format.is_quantized and (rows.is_cpu or fused_on_gpu):
@@ -123,8 +114,6 @@ class _Table:
             return rows.float()
         packed, header = rows.tensor_split([spec.row_bytes - spec.format.header_bytes], dim=1)
         header = header.clone(memory_format=torch.contiguous_format)
-        scale, bias = (
-            header.view(torch.float32 if spec.row_type == "int8" else torch.float16).float().split(1, dim=1)
-        )
+        scale, bias = header.view(torch.float32 if spec.row_type == "int8" else torch.float16).float().split(1, dim=1)
         codes = (packed[:, :, None] >> self._shifts & (2**spec.format.bits - 1)).flatten(1)
         return torch.addcmul(bias, codes.float(), scale)

@@ -19,8 +19,7 @@ _PLAN_BYTES, _FEATURE_BYTES = PLAN.itemsize, FEATURE.itemsize
 _NEXT_TASK_BYTE, _STATUS_BYTE = (JOB.names.index(name) * 8 for name in ("next_task", "status") if JOB.names)
 
 get_data, get_numel, empty_strided, delete_tensor, get_thread_count, parallel_for = (
-    types.ExternalFunction(name, types.int32(*[types.int64] * arguments))
-    for name, arguments in TORCH_FUNCTIONS.items()
+    types.ExternalFunction(name, types.int32(*[types.int64] * arguments)) for name, arguments in TORCH_FUNCTIONS.items()
 )
 words_at = intrinsics.array_at(np.int64)
 atomic_add, atomic_or = intrinsics.atomic("add"), intrinsics.atomic("or")
@@ -49,11 +48,7 @@ def build_entry() -> Any:
         job_address = new_job()
         job = job_at(job_address)
         job.plan, job.weights, job.remapping = _data_of(stack[0]), _data_of(stack[1]), _data_of(stack[2])
-        job.indices, job.offsets, job.sample_weights = (
-            _data_of(stack[3]),
-            _data_of(stack[4]),
-            _data_of(stack[5]),
-        )
+        job.indices, job.offsets, job.sample_weights = (_data_of(stack[3]), _data_of(stack[4]), _data_of(stack[5]))
         plan = plan_at(job.plan)
         job.index_count = _numel_of(stack[3])
         job.batch_size = (_numel_of(stack[4]) - 1) // plan.features

@@ -24,6 +24,7 @@ _SCHEMA = (
     "embedding_bags(Tensor plan, Tensor weights, Tensor remapping, Tensor indices, Tensor offsets, "
     "Tensor sample_weights) -> (Tensor, int)"
 )
+_LARGE_TABLES_BYTES = 8 << 20
 _library = torch.library.Library("kbench", "FRAGMENT")
 _registering = threading.Lock()
 
@@ -37,6 +38,7 @@ def cpu_kernel(
     is_weighted: bool,
 ) -> Callable[[torch.Tensor, torch.Tensor, torch.Tensor], tuple[torch.Tensor, int]]:
     """A function from contiguous indices, offsets and float32 weights to the output and a status."""
+    assert tables.strides_bytes == [spec.row_bytes for spec in tables.specs]
     with _registering:
         operator = _operator()
     variants = [
@@ -49,23 +51,20 @@ def cpu_kernel(
             lookup.is_pooled,
             is_weighted,
             pruned is not None,
+            is_large=tables.buffer.numel() > _LARGE_TABLES_BYTES,
         )
         for spec, pruned in zip(tables.specs, tables.remappings, strict=True)
     ]
-    routines = {
-        variant: _compiled("routines", "build_routine", variant, host_target()) for variant in set(variants)
-    }
+    routines = {variant: _compiled("routines", "build_routine", variant, host_target()) for variant in set(variants)}
     header = np.zeros(1, PLAN)
     header["worker"] = _compiled("entry", "build_worker", offset_bytes)
     header["features"] = len(feature_tables)
     header["output_columns"] = lookup.output_columns([tables.specs[table] for table in feature_tables])
-    header["output_dtype_code"] = getattr(
-        _torch_c(), f"aoti_torch_dtype_{TORCH_DTYPE_NAMES[lookup.output_dtype]}"
-    )()
+    header["output_dtype_code"] = getattr(_torch_c(), f"aoti_torch_dtype_{TORCH_DTYPE_NAMES[lookup.output_dtype]}")()
     header["widest_row_bytes"] = max(tables.strides_bytes)
     header["is_pooled"] = lookup.is_pooled
     header["is_mean"] = lookup.pooling == "mean"
-    features = feature_records(tables, feature_tables, lookup, [routines[variant] for variant in variants])
+    features = feature_records(tables, feature_tables, lookup, dict(enumerate(map(routines.__getitem__, variants))))
     plan = torch.from_numpy(np.concatenate([header.view(np.int64), features.view(np.int64)]))
     return functools.partial(operator, plan, tables.buffer, tables.remapping_buffer)
 
@@ -73,8 +72,7 @@ def cpu_kernel(
 def _compiled(module: str, builder: str, *arguments: Any) -> int:
     """The builder's module imports numba, so it loads only if the cache lacks the code."""
     return address_of(
-        (builder, arguments),
-        lambda: getattr(importlib.import_module(f"{__package__}.{module}"), builder)(*arguments),
+        (builder, arguments), lambda: getattr(importlib.import_module(f"{__package__}.{module}"), builder)(*arguments)
     )
 
 

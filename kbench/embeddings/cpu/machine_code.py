@@ -71,9 +71,7 @@ def object_code(cfunc: Any, symbol: str, target: Target) -> bytes:
     manager.run(module, passes)
     imports = {function.name for function in module.functions if function.is_declaration}
     if unknown := {name for name in imports - TORCH_FUNCTIONS.keys() if not name.startswith("llvm.")}:
-        raise KbenchError(
-            f"this numba builds a kernel that needs {min(unknown)}; use the one in constraints.txt"
-        )
+        raise KbenchError(f"this numba builds a kernel that needs {min(unknown)}; use the one in constraints.txt")
     return machine.emit_object(module)
 
 
@@ -90,10 +88,7 @@ def _read_cached(path: Path) -> bytes | None:
 @functools.cache
 def _source_digest() -> str:
     here = Path(__file__).parent
-    sources = [
-        *sorted(here.glob("*.py")),
-        *(here.parent / name for name in ("formats.py", "plan.py", "spec.py")),
-    ]
+    sources = [*sorted(here.glob("*.py")), *(here.parent / name for name in ("formats.py", "plan.py", "spec.py"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 

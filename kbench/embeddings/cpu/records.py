@@ -61,3 +61,4 @@ class Variant:
     is_pooled: bool
     is_weighted: bool
     is_remapped: bool
+    is_large: bool  # the tables together are more than the caches can be counted on to hold

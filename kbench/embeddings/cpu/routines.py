@@ -17,12 +17,13 @@ from kbench.embeddings.cpu.tile import Tile
 from kbench.embeddings.formats import OUTPUT_BYTES
 from kbench.embeddings.plan import BAD_INDEX, FEATURE
 from kbench.embeddings.spec import PRUNED
-import os
 
-_LINES_AHEAD = int(
-    os.environ.get("LA", 128)
-)  # covers the latency of memory at the rate that one core takes lines from it
-_MOST_ROWS_AHEAD = int(os.environ.get("RA", 96))
+# Prefetch distances, in cache lines. The far one covers the latency of memory. A busy core drops some
+# prefetches, so rows of large tables are asked for a second time, at the near one.
+_NEAR_LINES = 112
+_FAR_LINES = 256
+_MOST_ROWS_AHEAD = 192
+_INDEX_BYTES_AHEAD = 2048
 
 job_at, plan_at, feature_at = map(intrinsics.record_at, (JOB, PLAN, FEATURE))
 int32s_at, floats_at = map(intrinsics.array_at, (np.int32, np.float32))
@@ -43,10 +44,10 @@ def build_routine(variant: Variant, target: Target) -> Any:
     is_copy = variant.output_dtype == "int8"
     row_bytes, value_bits = variant.row_format.byte_of(variant.dim), variant.row_format.bits
     output_item_bytes = OUTPUT_BYTES[variant.output_dtype]
-    ahead = max(2, min(_MOST_ROWS_AHEAD, _LINES_AHEAD // len(tile.line_offsets)))
-    indices_at, offsets_at = (
-        intrinsics.array_at(f"i{size}") for size in (variant.index_bytes, variant.offset_bytes)
-    )
+    near, far = (max(2, min(_MOST_ROWS_AHEAD, lines // len(tile.line_offsets))) for lines in (_NEAR_LINES, _FAR_LINES))
+    is_large, index_bytes = variant.is_large, variant.index_bytes
+    ahead = far if is_large else near
+    indices_at, offsets_at = (intrinsics.array_at(f"i{size}") for size in (variant.index_bytes, variant.offset_bytes))
 
     @inlined
     def row_address(index: int, table: Any) -> int:
@@ -78,6 +79,7 @@ def build_routine(variant: Variant, target: Target) -> Any:
         table = job.weights + feature.table_offset_bytes, feature.rows, remapping, index_limit, zero_row
         first_output = job.output + feature.first_column * output_item_bytes
         output_row_bytes = plan.output_columns * output_item_bytes
+        indices_ahead = job.indices + _INDEX_BYTES_AHEAD
         status = 0
 
         first_position = min(max(offsets[first], 0), index_count) if is_pooled else first
@@ -99,6 +101,9 @@ def build_routine(variant: Variant, target: Target) -> Any:
                     if is_remapped:
                         prefetch(remapping + 4 * indices[min(position + 2 * ahead, last_position)])
                     prefetch_row(indices[min(position + ahead, last_position)], table, skip_bytes)
+                    if is_large:
+                        prefetch_row(indices[min(position + near, last_position)], table, skip_bytes)
+                        prefetch(indices_ahead + position * index_bytes)
                     index = indices[position]
                     if not unlikely(is_outside(index, index_limit)):
                         row = row_address(index, table)
@@ -110,9 +115,7 @@ def build_routine(variant: Variant, target: Target) -> Any:
                     if is_copy:
                         copy_row(row, output)
                     else:
-                        sums = add_row(
-                            sums, row, skip_bytes, weights[position] if is_weighted else float32(1)
-                        )
+                        sums = add_row(sums, row, skip_bytes, weights[position] if is_weighted else float32(1))
                 if not is_copy:
                     store(sums, output + column * output_item_bytes, factor)
         return status

@@ -31,9 +31,7 @@ def host_target() -> Target:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     named_cpu = os.environ.get("NUMBA_CPU_NAME")
-    features = os.environ.get(
-        "NUMBA_CPU_FEATURES", "" if named_cpu else llvm.get_host_cpu_features().flatten()
-    )
+    features = os.environ.get("NUMBA_CPU_FEATURES", "" if named_cpu else llvm.get_host_cpu_features().flatten())
     return describe_target(llvm.get_process_triple(), named_cpu or llvm.get_host_cpu_name(), features)
 
 
@@ -49,9 +47,7 @@ def describe_target(triple: str, cpu: str, features: str) -> Target:
     """A processor's name implies features that LLVM does not list, so look at the code that it generates."""
     assembly = Target(triple, cpu, features, 0, 0, False).machine().emit_assembly(llvm.parse_assembly(_PROBE))
     if "extendhfsf2" in assembly or "h2f_ieee" in assembly:
-        raise KbenchError(
-            f"kbench's CPU kernel needs fp16 conversion in hardware, which the CPU {cpu!r} lacks"
-        )
+        raise KbenchError(f"kbench's CPU kernel needs fp16 conversion in hardware, which the CPU {cpu!r} lacks")
     if "zmm" in assembly:
         return Target(triple, cpu, features, lanes=16, accumulators=20, converts_unsigned=True)
     if "ymm" in assembly:

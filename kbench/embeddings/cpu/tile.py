@@ -40,9 +40,7 @@ class Tile:
         self.count = 1 if variant.output_dtype == "int8" else math.ceil(row_vectors / target.accumulators)
         self.columns = min(variant.dim, math.ceil(row_vectors / self.count) * target.lanes)
         self._stretches = vectors.cover(self.columns, target.lanes)
-        self._decoders = [
-            Decoder(self._format, stretch, target.converts_unsigned) for stretch in self._stretches
-        ]
+        self._decoders = [Decoder(self._format, stretch, target.converts_unsigned) for stretch in self._stretches]
         # One more vector sums each row's scale and bias, so that the bias is added once a bag.
         self._header_sum = len(self._stretches)
         sums = _Sums([stretch.lanes for stretch in self._stretches] + [2])
@@ -59,9 +57,7 @@ class Tile:
         """As few offsets as touch every cache line of the tile, in any row of an aligned table."""
         size_bytes, row_bytes = self._format.byte_of(self.columns), self._format.byte_of(self._variant.dim)
         step_bytes = self.columns * self._format.bits // 8 if self.count > 1 else 0
-        latest_start = CACHE_LINE_BYTES - math.gcd(
-            step_bytes, row_bytes - size_bytes, row_bytes, CACHE_LINE_BYTES
-        )
+        latest_start = CACHE_LINE_BYTES - math.gcd(step_bytes, row_bytes - size_bytes, row_bytes, CACHE_LINE_BYTES)
         lines = math.ceil((latest_start + size_bytes) / CACHE_LINE_BYTES)
         return [min(line * CACHE_LINE_BYTES, size_bytes - 1) for line in range(lines)]
 
@@ -92,9 +88,7 @@ class Tile:
                 values = vectors.multiply_add(builder, values, scale, builder.fmul(bias, factors))
             else:
                 values = builder.fmul(values, scale)
-            in_order = vectors.shuffled(
-                builder, values, sorted(range(lanes), key=decoder.columns.__getitem__)
-            )
+            in_order = vectors.shuffled(builder, values, sorted(range(lanes), key=decoder.columns.__getitem__))
             vectors.store(builder, self._variant.output_dtype, in_order, output, stretch.column)
 
     def _copy_row(self, builder: ir.IRBuilder, row: ir.Value, output: ir.Value) -> None:

@@ -69,9 +69,7 @@ class Decoder:
         if bits < 8:
             self._words = max(1, bits * stretch.lanes // 32)
             self._shifts = [lane // self._words * bits for lane in range(stretch.lanes)]
-            self.columns = [
-                (lane % self._words * 32 + shift) // bits for lane, shift in enumerate(self._shifts)
-            ]
+            self.columns = [(lane % self._words * 32 + shift) // bits for lane, shift in enumerate(self._shifts)]
             # A code left in place may fill the sign bit.
             self._masks_in_place = converts_unsigned or self._shifts[-1] + bits < 32
             if self._masks_in_place:
@@ -96,9 +94,7 @@ class Decoder:
         packed = builder.load(pointer_to(builder, packed_type, row, self._offset_bytes), align=1)
         if packed_type.width < 32:
             packed = builder.zext(packed, _I32)
-        copies = builder.bitcast(
-            splat(builder, packed, self._lanes // self._words), ir.VectorType(_I32, self._lanes)
-        )
+        copies = builder.bitcast(splat(builder, packed, self._lanes // self._words), ir.VectorType(_I32, self._lanes))
         mask = (1 << self._format.bits) - 1
         if self._masks_in_place:
             codes = builder.and_(copies, constant(_I32, [mask << shift for shift in self._shifts]))
@@ -112,9 +108,7 @@ class Decoder:
         word, wide = (_I16, F16) if through_fp16 else (_I32, F32)
         shift, mask, factor = self._format.fp8_widening(*((5, 10) if through_fp16 else (8, 23)))
         shifted = builder.shl(builder.sext(codes, ir.VectorType(word, self._lanes)), self._each(word, shift))
-        values = builder.bitcast(
-            builder.and_(shifted, self._each(word, mask)), ir.VectorType(wide, self._lanes)
-        )
+        values = builder.bitcast(builder.and_(shifted, self._each(word, mask)), ir.VectorType(wide, self._lanes))
         if through_fp16:
             return builder.fpext(values, self._floats)
         return builder.fmul(values, self._each(F32, factor))  # at once, or weighted sums would underflow
@@ -128,9 +122,7 @@ def store(builder: ir.IRBuilder, output_dtype: str, values: ir.Value, output: ir
         values = builder.fptrunc(values, ir.VectorType(F16, values.type.count))
     elif output_dtype == "bf16":
         values = _to_bf16(builder, values)
-    builder.store(
-        values, pointer_to(builder, values.type, output, column * OUTPUT_BYTES[output_dtype]), align=1
-    )
+    builder.store(values, pointer_to(builder, values.type, output, column * OUTPUT_BYTES[output_dtype]), align=1)
 
 
 def _to_bf16(builder: ir.IRBuilder, values: ir.Value) -> ir.Value:

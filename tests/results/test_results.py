@@ -1,0 +1,147 @@
+import codecs
+import json
+import os
+import random
+import socket
+
+import numpy as np
+import pytest
+
+import kbench
+from kbench.files import check_writable, write_whole
+from kbench.results import statistics, units
+from kbench.results.environment import Environment, current_environment
+from kbench.results.kernel_text import kernel_table, short_kernel_name
+from kbench.results.result import Kernel, Notice, Result
+from kbench.results.text import render
+
+
+def timed(name="case", kernel_us=25.0, **fields):
+    metrics = {"kernel_time_us": kernel_us, "kernel_time_interval_pct": 0.4, "wall_time_us": 60.0, "calls": 2}
+    return Result(name=name, metrics=metrics, **fields)
+
+
+def test_file_keeps_each_result_whole_with_its_own_environment(tmp_path):
+    results = [
+        timed(
+            params={"dims": [4, 8], "weighted": True},
+            samples={"kernel_time_us": [24.5, 25.5]},
+            kernels=[Kernel("k", 2, 50.0)],
+            warnings=[Notice("drift", "é")],
+            environment=Environment(device_name=device),
+        )
+        for device in ("A", "B", "A")
+    ]
+    kbench.write_results(tmp_path / "r.json", results)
+    assert kbench.read_results(tmp_path / "r.json") == results
+    stored = json.loads((tmp_path / "r.json").read_bytes())
+    assert (stored["schema_version"], stored["environment"]) == (1, {"device_name": "A"})
+
+
+def test_file_saved_with_bom_and_crlf_reads_the_same(tmp_path):
+    path = tmp_path / "r.json"
+    timed().save(path)
+    clean = kbench.read_results(path)
+    path.write_bytes(
+        codecs.BOM_UTF8 + json.dumps(json.loads(path.read_text()), indent=1).replace("\n", "\r\n").encode()
+    )
+    assert kbench.read_results(path) == clean
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [('{"schema_version": 2, "new": 1}', "schema version 2"), ('{"schema_version": 1, "res', "truncated")],
+)
+def test_unreadable_file_is_named_with_its_cause(tmp_path, content, cause):
+    (tmp_path / "r.json").write_text(content)
+    with pytest.raises(kbench.BadInputError, match=rf"r\.json.*{cause}"):
+        kbench.read_results(tmp_path / "r.json")
+
+
+def test_nan_is_never_stored(tmp_path):
+    with pytest.raises(kbench.KbenchError, match="kernel_time_us is not a finite"):
+        timed(kernel_us=float("nan")).save(tmp_path / "r.json")
+
+
+def test_failed_write_keeps_the_old_file_and_leaves_nothing(tmp_path, monkeypatch):
+    def disk_full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    write_whole(tmp_path / "r.json", b"old")
+    monkeypatch.setattr(os, "fsync", disk_full)
+    with pytest.raises(kbench.KbenchError, match="No space left"):
+        write_whole(tmp_path / "r.json", b"new")
+    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("r.json", b"old")]
+
+
+def test_writability_is_checked_without_leaving_a_trace(tmp_path):
+    check_writable(tmp_path / "new/deep/r.json", "--json")
+    assert not list(tmp_path.iterdir())
+    (tmp_path / "file").touch()
+    for path in (tmp_path, tmp_path / "file/r.json"):
+        with pytest.raises(kbench.BadInputError, match="--json"):
+            check_writable(path, "--json")
+
+
+def test_environment_names_no_host():
+    assert socket.gethostname() not in {
+        str(getattr(current_environment(), name)) for name in Environment.__struct_fields__
+    }
+
+
+@pytest.mark.parametrize("size", [6, 10, 31, 200])
+def test_median_interval_holds_the_true_median_95_times_in_100(size):
+    draw = random.Random(size)
+    intervals = [statistics.median_interval([draw.lognormvariate(0, 1) for _ in range(size)]) for _ in range(1000)]
+    assert 940 <= sum(low <= 1 <= high for low, high in intervals) <= 997
+
+
+def test_quantiles_agree_with_numpy():
+    values = np.random.default_rng(0).random(37)
+    for share in (0, 0.25, 0.5, 0.99, 1):
+        assert statistics.quantile(values.tolist(), share) == pytest.approx(np.quantile(values, share))
+
+
+def test_few_samples_give_no_interval_and_no_p99():
+    assert statistics.time_metrics("t", [1.0, 2.0, 3.0]) == {"t_us": 2.0}
+
+
+@pytest.mark.parametrize(
+    ("time_us", "text"),
+    [(0.4812, "0.481 us"), (25, "25.0 us"), (999.7, "1.00 ms"), (99.96, "100 us"), (2.5e6, "2.50 s")],
+)
+def test_times_have_three_digits(time_us, text):
+    assert units.time_text(time_us) == text
+
+
+def test_table_sets_results_side_by_side():
+    rows = [line.split() for line in render([timed("old", 50.0), timed("new", 25.0)]).splitlines()]
+    assert ["new", "25.0", "us", "±", "0.4%", "60.0", "us", "2.00x"] in rows
+
+
+def test_names_stay_text_in_a_terminal_and_in_markdown():
+    results = [timed("a|b <img src=x> *c*\n\x1b[2J"), timed("snake_case")]
+    assert "\x1b" not in render(results)
+    assert r"a\|b \<img src=x\> \*c\*" in render(results, markdown=True)
+    assert "snake_case" in render(results, markdown=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "short"),
+    [
+        ("aten::mm", "aten::mm"),
+        ("Memcpy HtoD (Pageable -> Device)", "Memcpy HtoD (Pageable -> Device)"),
+        ("void (anonymous namespace)::softmax<float, (int)3>(float*, int)", "softmax"),
+        (
+            "void at::native::elementwise_kernel<4, at::native::FillFunctor<int> >(int)",
+            "elementwise_kernel<FillFunctor>",
+        ),
+    ],
+)
+def test_kernel_names_are_shortened(name, short):
+    assert short_kernel_name(name) == short
+
+
+def test_kernel_table_sums_what_it_does_not_list():
+    result = timed(kernels=[Kernel(name, 2, total_us) for name, total_us in zip("abcd", (60, 20, 12, 8), strict=True)])
+    assert kernel_table(result, top=2).splitlines()[-1].split() == ["2", "others", "2", "10.0", "us", "20%"]

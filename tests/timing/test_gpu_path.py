@@ -1,0 +1,192 @@
+"""The CUDA branch of measure(), over recorded events and without a GPU.
+
+The host's ranges come from a real capture. Into each, a recorded launch and its kernels are put.
+"""
+
+import contextlib
+import itertools
+import json
+import types
+
+import pytest
+import torch
+
+import kbench
+from kbench.timing import cuda, nvml, profiler, session
+from kbench.timing.choose import open_device
+from kbench.timing.cpu import Cpu
+from kbench.timing.recording import ATTEMPTS
+from kbench.timing.selftest import spin_on_host
+from kbench.trace.attribute import union_ns
+from kbench.trace.read import read_trace
+from tests.trace.build import kernel, launch
+
+QUICK = {"warmup_ms": 1, "iters": 8, "device": "cuda"}
+
+
+class RecordedGpu(cuda.Cuda):
+    def __init__(self):
+        self.torch_device = torch.device("cpu")
+        self._properties = types.SimpleNamespace(name="Recorded GPU", L2_cache_size=1 << 20)
+        self._pad_operand = torch.zeros(1)
+        self.nvml = nvml.Nvml("none")
+        self.api_name, self.work = "cudaLaunchKernel", [(2, 3.0), (4, 3.0)]  # starts and durations, in us
+        self.damage = []  # a function of the events for each capture, until there are none left
+        self.log = []
+
+    def synchronize(self):
+        pass
+
+    def free_memory_bytes(self):
+        return 1 << 30
+
+    def add_device_events(self, content):
+        document = json.loads(content)
+        ids, added = itertools.count(1), []
+        for host in sorted((e for e in document["traceEvents"] if e["ph"] == "X"), key=lambda e: e["ts"]):
+            ts, number = host["ts"], next(ids)
+            if host["name"] == "launch":
+                added += [
+                    launch(number, ts, self.api_name, dur=0.1),
+                    *(kernel(number, ts + at, dur) for at, dur in self.work),
+                ]
+            elif host["name"] in ("aten::add_", "aten::sum"):  # padding, and the flush
+                added += [launch(number, ts, dur=0.1), kernel(number, ts + 1, 1, host["name"])]
+        document["traceEvents"] += self.damage.pop(0)(added) if self.damage else added
+        return json.dumps(document).encode()
+
+    def call(self):
+        self.log.append("profiled" if torch.autograd._profiler_enabled() else "plain")
+        with torch.autograd.profiler.record_function("launch"):
+            spin_on_host(20 + max(at + dur for at, dur in self.work))
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    device, capture = RecordedGpu(), profiler.capture
+
+    def recorded_capture(on, work):
+        content = capture(Cpu(), work)
+        return device.add_device_events(content) if on is device else content
+
+    monkeypatch.setattr(profiler, "capture", recorded_capture)
+    monkeypatch.setattr(session, "open_device", lambda name: device if name == "cuda" else open_device(name))
+    monkeypatch.setattr(cuda, "_PAD_S", 0)
+    monkeypatch.setattr(cuda, "_PAD_GROWTH", 2)
+    return device
+
+
+def test_kernel_time_is_the_union_and_wall_time_comes_before_the_profiler(gpu):
+    result = kbench.measure(gpu.call, cache="cold", bytes=5000, **QUICK)
+    assert result.samples["kernel_time_us"] == [5.0] * 8
+    assert (result.metrics["kernel_sum_us"], result.bandwidth_gb_s) == (6.0, 1.0)
+    assert [(k.name, k.count) for k in result.kernels] == [("k", 16)]
+    assert [phase for phase, _ in itertools.groupby(gpu.log)] == ["plain", "profiled"]
+    assert (result.method["captures"], result.method["cache_state"]) == (1, "cold cache (2.10 MB flush)")
+    assert result.environment.device_name == "Recorded GPU"
+
+
+def test_all_wall_times_precede_every_capture(gpu):
+    kbench.measure_all({"a": gpu.call, "b": gpu.call}, warmup_ms=1, budget_ms=30, device="cuda")
+    assert [phase for phase, _ in itertools.groupby(gpu.log)] == ["plain", "profiled"]
+
+
+def without(select):
+    def damage(events):
+        lost = select(events)
+        return [event for event in events if not any(event is other for other in lost)]
+
+    return damage
+
+
+def named(name, events):
+    return [event for event in events if event["name"] == name]
+
+
+LOSSES = {
+    "no GPU kernel": without(lambda events: [e for e in events if e["cat"] == "kernel"]),
+    "start or the end": lambda events: events[: len(events) // 2],
+    "without their kernels": without(lambda events: named("k", events)[-2:]),
+    "without their launches": without(lambda events: [events[events.index(named("k", events)[-2]) - 1]]),
+    "7 of 8 calls": without(lambda events: events[events.index(named("k", events)[-2]) - 1 :][:3]),
+}
+
+
+@pytest.mark.parametrize("sign", LOSSES)
+def test_lost_records_are_retried_and_then_reported(gpu, sign):
+    gpu.damage = [LOSSES[sign]] * 2
+    result = kbench.measure(gpu.call, **QUICK)
+    assert (result.samples["kernel_time_us"], result.method["retries"]) == ([5.0] * 8, 2)
+    gpu.damage = [LOSSES[sign]] * ATTEMPTS
+    with pytest.raises(kbench.KbenchError, match=f"{sign}.*--no-profile"):
+        kbench.measure(gpu.call, **QUICK)
+
+
+def test_an_outer_profiler_is_named_as_the_cause(gpu, monkeypatch):
+    monkeypatch.setenv("NSYS_PROFILING_SESSION_ID", "1")
+    gpu.damage = [lambda events: []] * ATTEMPTS
+    with pytest.raises(kbench.KbenchError, match="runs under nsys"):
+        kbench.measure(gpu.call, **QUICK)
+
+
+def test_recorded_rocm_graph_replays_and_a_short_replay_is_retried(gpu, public_data):
+    trace = read_trace(public_data / "traces/mi300x-sglang-graph.json.gz")
+    [graph_launch] = [api_call for api_call in trace.api_calls if api_call.name == "hipGraphLaunch"]
+    nodes = [event for event in trace.device_work if event.correlation == graph_launch.correlation]
+    first_ns = min(node.start_ns for node in nodes)
+    gpu.api_name, gpu.work = ("hipGraphLaunch", [((n.start_ns - first_ns) / 1e3, n.duration_ns / 1e3) for n in nodes])
+    gpu.damage = [without(lambda events: named("k", events)[-1:])]
+    result = kbench.measure(gpu.call, **{**QUICK, "iters": 3})
+    assert result.kernel_time_us == pytest.approx(union_ns(nodes) / 1e3, abs=0.05)
+    assert (result.kernels[0].count, result.method["retries"]) == (3 * 544, 1)
+
+
+def test_work_on_another_gpu_is_refused(gpu):
+    gpu.damage = [lambda events: [{**e, "pid": 1} if e["name"] == "k" else e for e in events]]
+    with pytest.raises(kbench.KbenchError, match="another GPU"):
+        kbench.measure(gpu.call, **QUICK)
+
+
+def test_cpu_code_in_a_process_that_uses_cuda_is_measured_on_the_cpu(gpu, monkeypatch, tmp_path):
+    monkeypatch.setattr(session, "_device_in_use", lambda cases: gpu)
+    matrix = torch.ones(128, 128)
+    functions = {"gpu": gpu.call, "cpu": lambda: matrix @ matrix}
+    results = kbench.measure_all(functions, warmup_ms=1, iters=8, trace=tmp_path / "t.json")
+    assert results["gpu"].kernel_time_us == 5.0
+    assert results["cpu"].environment.device_name == Cpu().name
+    names = [event["name"] for event in json.loads((tmp_path / "t.json").read_bytes())["traceEvents"]]
+    assert (names.count("call: gpu"), names.count("call: cpu")) == (8, 8)
+    assert kbench.measure(functions["cpu"], **QUICK).kernel_time_us is None
+
+
+def test_limits_are_told_from_idling(gpu, monkeypatch):
+    gpu.nvml._handle = "handle"
+    monkeypatch.setattr(nvml.pynvml, "nvmlDeviceGetClockInfo", lambda *_: 1410)
+    for reason, is_limit in (("GpuIdle", False), ("SwPowerCap", True)):
+        flag = getattr(nvml.pynvml, f"nvmlClocksThrottleReason{reason}")
+        monkeypatch.setattr(nvml.pynvml, "nvmlDeviceGetCurrentClocksThrottleReasons", lambda _, flag=flag: flag)
+        result = kbench.measure(gpu.call, **QUICK)
+        assert ("throttling" in {notice.code for notice in result.warnings}) == is_limit
+        assert result.method["clock_mhz"] == 1410
+
+
+def test_each_input_gets_a_graph_and_only_replays_are_timed(gpu, monkeypatch):
+    eager, replayed = [], []
+
+    class Graph:
+        def replay(self):
+            replayed.append(self.argument)
+            gpu.call()
+
+    @contextlib.contextmanager
+    def capturing(graph, **options):
+        yield
+        graph.argument = eager[-1]
+
+    for name in ("Stream", "stream", "device", "graph_pool_handle"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "graph", capturing)
+    result = kbench.measure(eager.append, inputs=[("a",), ("b",)], cuda_graph=True, **QUICK)
+    assert (result.kernel_time_us, result.method["cuda_graph"], replayed[-8:]) == (5.0, True, ["a", "b"] * 4)
+    assert len(eager) < 10
