@@ -1,5 +1,7 @@
 """The list of commands, and what all of them do on failure."""
 
+import atexit
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -47,6 +49,10 @@ CONTEXT_SETTINGS: dict[str, Any] = {
 
 def main(*command: str, arguments: Sequence[str] | None = None) -> NoReturn:
     """Run `kbench`, or with `command` that part of it, on the process's arguments."""
+    if arguments is None:
+        # Collecting while torch imports, and again as Python exits, takes a quarter of a short command.
+        gc.set_threshold(200_000)
+        atexit.register(gc.freeze)
     try:
         line = [*command, *(sys.argv[1:] if arguments is None else arguments)]
         sys.exit(root.main(line, "kbench", standalone_mode=False, **CONTEXT_SETTINGS) or 0)

@@ -1,6 +1,7 @@
 """Seeded tables and requests for a workload: uniform, Zipf and reuse."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 
@@ -30,7 +31,7 @@ def make_requests(workload: Workload) -> list[Request]:
     random = _random(workload, _INDEX_STREAM)
     batches, batch_size = workload.batch_count, workload.batch_size
     indices = np.empty((batches, workload.lookups), workload.index_dtype)
-    offsets = np.zeros((batches, len(workload.dims) * batch_size + 1), workload.index_dtype)
+    offsets = np.zeros((batches if workload.ragged else 1, len(workload.dims) * batch_size + 1), workload.index_dtype)
     # Tables of one shape share their Zipf ranks, which are slow to draw, and each scatters them its own way.
     draw_ranks = functools.lru_cache(maxsize=1)(
         functools.partial(zipf_ranks, random, workload.alpha, batches * batch_size)
@@ -52,7 +53,7 @@ def make_requests(workload: Workload) -> list[Request]:
         workload,
         [
             Request(torch.from_numpy(own), torch.from_numpy(ends), None)
-            for own, ends in zip(indices, offsets, strict=True)
+            for own, ends in zip(indices, itertools.cycle(offsets))
         ],
     )
 

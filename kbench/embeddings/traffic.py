@@ -64,9 +64,10 @@ def footprint(workload: Workload, tables: Tables, requests: Sequence[Request]) -
         batches = [own[ends[table] : ends[table + 1]] for own, ends in zip(indices, bounds, strict=True)]
         sampled_lines += sum(_table_lines(_distinct([batches[n]], limit), remapping, *layout) for n in sampled)
         rotation_lines += _table_lines(_distinct(batches, limit), remapping, *layout)
+    request_bytes = {part.data_ptr(): part.nbytes for request in requests for part in request if part is not None}
     return Footprint(
         round(sampled_lines * line_bytes / len(sampled)) + workload.request_bytes + workload.output_bytes,
-        rotation_lines * line_bytes + len(requests) * workload.request_bytes + workload.output_bytes,
+        rotation_lines * line_bytes + sum(request_bytes.values()) + workload.output_bytes,
     )
 
 

@@ -11,7 +11,7 @@ import torch
 from kbench.timing.device import Device
 
 _GPU_COPY_BYTES = 1 << 30
-_TRIAL_S = 0.06
+_TRIAL_S = 0.04
 _LEAST_TRIALS = 4
 _GPU_MATRIX_SIDE = 8192
 _CPU_MATRIX_SIDE = 768

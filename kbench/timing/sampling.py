@@ -53,8 +53,10 @@ class Sampler:
     def _repeat(self, step: Callable[[], None], budget_s: float) -> None:
         deadline_s = time.monotonic() + budget_s
         while True:
+            start_s = time.monotonic()
             step()
-            if reason := self._reason_to_stop(time.monotonic() >= deadline_s):
+            next_end_s = 2 * time.monotonic() - start_s
+            if reason := self._reason_to_stop(out_of_time=next_end_s > deadline_s):
                 self.stopped_by = reason
                 return
 

@@ -20,7 +20,7 @@ class Settings:
     warmup_ms: float | None = None
     warmup_runs: int | None = None
     iters: int | None = None
-    budget_ms: float = 1000
+    budget_ms: float = 500
     cache: Literal["warm", "cold"] = "warm"
     flush_bytes: int | None = None
     device: str | None = None

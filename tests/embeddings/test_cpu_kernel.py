@@ -80,8 +80,8 @@ def test_vectors_cover_every_column_and_none_beyond(lanes):
 @on_x86
 @pytest.mark.parametrize("seed", range(100, 112))
 def test_avx2_code(seed, monkeypatch):
-    avx2 = target.describe_target(target.host_target().triple, "haswell", "")
-    assert avx2.lanes == 8
+    avx2 = target.Target(target.host_target().triple, "haswell", "")
+    assert avx2.registers().lanes == 8
     for module in (kernel, machine_code):
         monkeypatch.setattr(module, "host_target", lambda: avx2)
     case = random_case(seed)
@@ -92,14 +92,14 @@ def test_avx2_code(seed, monkeypatch):
 @on_x86
 def test_cpu_without_fp16_conversion_is_refused():
     with pytest.raises(KbenchError, match="fp16 conversion"):
-        target.describe_target(target.host_target().triple, "nehalem", "")
+        target.Target(target.host_target().triple, "nehalem", "").registers()
 
 
 @pytest.mark.parametrize("row_type", ROW_BITS)
 def test_code_compiles_for_arm(row_type):
     machine_code.llvm.initialize_all_targets()
     machine_code.llvm.initialize_all_asmprinters()
-    arm = target.describe_target("aarch64-unknown-linux-gnu", "neoverse-n1", "")
+    arm = target.Target("aarch64-unknown-linux-gnu", "neoverse-n1", "")
     variant = Variant(RowFormat(row_type), 100, "bf16", 4, 4, True, True, True, True)
     code = machine_code.object_code(routines.build_routine(variant, arm), "routine", arm)
     assert int.from_bytes(code[18:20], "little") == 183  # the ELF header's code for AArch64

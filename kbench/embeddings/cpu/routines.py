@@ -31,7 +31,7 @@ int32s_at, floats_at = map(intrinsics.array_at, (np.int32, np.float32))
 
 def build_routine(variant: Variant, target: Target) -> Any:
     # numba takes these as constants, and drops the branches that they rule out.
-    tile = Tile(variant, target)
+    tile = Tile(variant, target.registers())
     zeros, add_row, store, copy_row, prefetch_tile = (
         tile.zeros,
         tile.add_row,

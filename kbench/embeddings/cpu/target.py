@@ -9,20 +9,43 @@ import llvmlite.binding as llvm
 from kbench.errors import KbenchError
 
 
+_PROBE = """
+define <16 x float> @probe(<16 x half> %halves) {
+  %floats = fpext <16 x half> %halves to <16 x float>
+  ret <16 x float> %floats
+}
+"""
+
+
+@dataclass(frozen=True)
+class Registers:
+    lanes: int  # floats in a register
+    accumulators: int  # registers to spend on sums
+    converts_unsigned: bool  # has one instruction for unsigned integer to float
+
+
 @dataclass(frozen=True)
 class Target:
     triple: str
     cpu: str
     features: str
-    lanes: int  # floats in a vector register
-    accumulators: int  # vector registers to spend on sums
-    converts_unsigned: bool  # has one instruction for unsigned integer to float
 
     def machine(self) -> llvm.TargetMachine:
         # The small code model, position-independent, reaches constants without a register each.
         return llvm.Target.from_triple(self.triple).create_target_machine(
             self.cpu, self.features, opt=3, reloc="pic", codemodel="small", jit=True
         )
+
+    def registers(self) -> Registers:
+        """A processor's name implies features that LLVM does not list, so look at the code that it generates."""
+        assembly = self.machine().emit_assembly(llvm.parse_assembly(_PROBE))
+        if "extendhfsf2" in assembly or "h2f_ieee" in assembly:
+            raise KbenchError(f"kbench's CPU kernel needs fp16 conversion in hardware, which {self.cpu!r} lacks")
+        if "zmm" in assembly:
+            return Registers(lanes=16, accumulators=20, converts_unsigned=True)
+        if "ymm" in assembly:
+            return Registers(lanes=8, accumulators=12, converts_unsigned=False)
+        return Registers(lanes=4, accumulators=20, converts_unsigned=True)
 
 
 @functools.cache
@@ -32,24 +55,4 @@ def host_target() -> Target:
     llvm.initialize_native_asmprinter()
     named_cpu = os.environ.get("NUMBA_CPU_NAME")
     features = os.environ.get("NUMBA_CPU_FEATURES", "" if named_cpu else llvm.get_host_cpu_features().flatten())
-    return describe_target(llvm.get_process_triple(), named_cpu or llvm.get_host_cpu_name(), features)
-
-
-_PROBE = """
-define <16 x float> @probe(<16 x half> %halves) {
-  %floats = fpext <16 x half> %halves to <16 x float>
-  ret <16 x float> %floats
-}
-"""
-
-
-def describe_target(triple: str, cpu: str, features: str) -> Target:
-    """A processor's name implies features that LLVM does not list, so look at the code that it generates."""
-    assembly = Target(triple, cpu, features, 0, 0, False).machine().emit_assembly(llvm.parse_assembly(_PROBE))
-    if "extendhfsf2" in assembly or "h2f_ieee" in assembly:
-        raise KbenchError(f"kbench's CPU kernel needs fp16 conversion in hardware, which the CPU {cpu!r} lacks")
-    if "zmm" in assembly:
-        return Target(triple, cpu, features, lanes=16, accumulators=20, converts_unsigned=True)
-    if "ymm" in assembly:
-        return Target(triple, cpu, features, lanes=8, accumulators=12, converts_unsigned=False)
-    return Target(triple, cpu, features, lanes=4, accumulators=20, converts_unsigned=True)
+    return Target(llvm.get_process_triple(), named_cpu or llvm.get_host_cpu_name(), features)

@@ -12,7 +12,7 @@ from numba.extending import models, register_model
 from kbench.embeddings.cpu import vectors
 from kbench.embeddings.cpu.intrinsics import emit_prefetch, instruction, pointer_to
 from kbench.embeddings.cpu.records import Variant
-from kbench.embeddings.cpu.target import Target
+from kbench.embeddings.cpu.target import Registers
 from kbench.embeddings.cpu.vectors import F16, F32, Decoder
 from kbench.embeddings.formats import CACHE_LINE_BYTES
 
@@ -34,13 +34,13 @@ class _SumsModel(models.PrimitiveModel):
 class Tile:
     """A row wider than one tile takes `count` passes over each bag, the last overlapping the one before."""
 
-    def __init__(self, variant: Variant, target: Target) -> None:
+    def __init__(self, variant: Variant, registers: Registers) -> None:
         self._variant, self._format = variant, variant.row_format
-        row_vectors = math.ceil(variant.dim / target.lanes)
-        self.count = 1 if variant.output_dtype == "int8" else math.ceil(row_vectors / target.accumulators)
-        self.columns = min(variant.dim, math.ceil(row_vectors / self.count) * target.lanes)
-        self._stretches = vectors.cover(self.columns, target.lanes)
-        self._decoders = [Decoder(self._format, stretch, target.converts_unsigned) for stretch in self._stretches]
+        row_vectors = math.ceil(variant.dim / registers.lanes)
+        self.count = 1 if variant.output_dtype == "int8" else math.ceil(row_vectors / registers.accumulators)
+        self.columns = min(variant.dim, math.ceil(row_vectors / self.count) * registers.lanes)
+        self._stretches = vectors.cover(self.columns, registers.lanes)
+        self._decoders = [Decoder(self._format, stretch, registers.converts_unsigned) for stretch in self._stretches]
         # One more vector sums each row's scale and bias, so that the bias is added once a bag.
         self._header_sum = len(self._stretches)
         sums = _Sums([stretch.lanes for stretch in self._stretches] + [2])
