@@ -88,9 +88,13 @@ def build_routine(variant: Variant, target: Target) -> Any:
         for position in range(first_position, min(first_position + ahead, last_position)):
             prefetch_row(indices[position], table, 0)
 
+        # Ragged bags mispredict the end of each loop. Bounds that are read a bag early shorten the recovery.
+        stop = first_position
+        next_stop = min(max(offsets[first + 1], stop), index_count) if is_pooled else 0
         for bag in range(first, end):
-            start = max(offsets[bag], 0) if is_pooled else bag
-            stop = min(offsets[bag + 1], index_count) if is_pooled else bag + 1
+            start, stop = (stop, next_stop) if is_pooled else (bag, bag + 1)
+            if is_pooled:
+                next_stop = min(max(offsets[min(bag + 2, end)], stop), index_count)
             output = first_output + bag * output_row_bytes
             factor = float32(1) / float32(max(stop - start, 1)) if is_pooled and is_mean else float32(1)
             for tile_number in range(tile_count):
