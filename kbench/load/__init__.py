@@ -1,0 +1,1 @@
+"""Load generation: arrival schedules and LLM clients."""
