@@ -8,7 +8,6 @@ import llvmlite.binding as llvm
 
 from kbench.errors import KbenchError
 
-
 _PROBE = """
 define <16 x float> @probe(<16 x half> %halves) {
   %floats = fpext <16 x half> %halves to <16 x float>
@@ -44,7 +43,7 @@ class Target:
         if "zmm" in assembly:
             return Registers(lanes=16, accumulators=20, converts_unsigned=True)
         if "ymm" in assembly:
-            return Registers(lanes=8, accumulators=12, converts_unsigned=False)
+            return Registers(lanes=8, accumulators=11, converts_unsigned=False)
         return Registers(lanes=4, accumulators=20, converts_unsigned=True)
 
 

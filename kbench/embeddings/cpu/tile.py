@@ -36,10 +36,13 @@ class Tile:
 
     def __init__(self, variant: Variant, registers: Registers) -> None:
         self._variant, self._format = variant, variant.row_format
-        row_vectors = math.ceil(variant.dim / registers.lanes)
-        self.count = 1 if variant.output_dtype == "int8" else math.ceil(row_vectors / registers.accumulators)
-        self.columns = min(variant.dim, math.ceil(row_vectors / self.count) * registers.lanes)
-        self._stretches = vectors.cover(self.columns, registers.lanes)
+        # Where codes are unpacked from bytes, a register of bytes becomes one vector that spans several.
+        span = 1 if registers.converts_unsigned else self._format.values_per_byte
+        lanes, accumulators = registers.lanes * span, registers.accumulators // span
+        row_vectors = math.ceil(variant.dim / lanes)
+        self.count = 1 if variant.output_dtype == "int8" else math.ceil(row_vectors / accumulators)
+        self.columns = min(variant.dim, math.ceil(row_vectors / self.count) * lanes)
+        self._stretches = vectors.cover(self.columns, lanes)
         self._decoders = [Decoder(self._format, stretch, registers.converts_unsigned) for stretch in self._stretches]
         # One more vector sums each row's scale and bias, so that the bias is added once a bag.
         self._header_sum = len(self._stretches)

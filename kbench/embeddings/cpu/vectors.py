@@ -67,13 +67,14 @@ class Decoder:
         self.columns, self.factors = list(range(stretch.lanes)), [1.0] * stretch.lanes
         bits = row_format.bits
         if bits < 8:
-            self._words = max(1, bits * stretch.lanes // 32)
+            # Codes stay where they lie in their word. In a word of 32 bits the last one fills the sign bit.
+            self._word_bits = min(32 if converts_unsigned else 8, bits * stretch.lanes)
+            self._words = bits * stretch.lanes // self._word_bits
             self._shifts = [lane // self._words * bits for lane in range(stretch.lanes)]
-            self.columns = [(lane % self._words * 32 + shift) // bits for lane, shift in enumerate(self._shifts)]
-            # A code left in place may fill the sign bit.
-            self._masks_in_place = converts_unsigned or self._shifts[-1] + bits < 32
-            if self._masks_in_place:
-                self.factors = [2.0**-shift for shift in self._shifts]
+            self.columns = [
+                (lane % self._words * self._word_bits + shift) // bits for lane, shift in enumerate(self._shifts)
+            ]
+            self.factors = [2.0**-shift for shift in self._shifts]
         elif row_format.name == "fp8" and row_format.exponent_bits < 5:
             self.factors = [row_format.fp8_widening(5, 10)[2]] * stretch.lanes
 
@@ -89,18 +90,17 @@ class Decoder:
         return values if item == F32 else builder.fpext(values, self._floats)
 
     def _unpack(self, builder: ir.IRBuilder, row: ir.Value) -> ir.Value:
-        """Every lane gets a copy of the packed codes, which is free in a load, and masks out its own."""
-        packed_type = ir.IntType(self._format.bits * self._lanes)
-        packed = builder.load(pointer_to(builder, packed_type, row, self._offset_bytes), align=1)
-        if packed_type.width < 32:
-            packed = builder.zext(packed, _I32)
-        copies = builder.bitcast(splat(builder, packed, self._lanes // self._words), ir.VectorType(_I32, self._lanes))
-        mask = (1 << self._format.bits) - 1
-        if self._masks_in_place:
-            codes = builder.and_(copies, constant(_I32, [mask << shift for shift in self._shifts]))
+        """Every lane gets a copy of its word, which costs little or nothing in a load, and masks out its code."""
+        lanes = ir.VectorType(_I32, self._lanes)
+        if self._word_bits == 32:
+            packed = builder.load(pointer_to(builder, ir.IntType(32 * self._words), row, self._offset_bytes), align=1)
+            copies = builder.bitcast(splat(builder, packed, self._lanes // self._words), lanes)
         else:
-            codes = builder.and_(builder.lshr(copies, constant(_I32, self._shifts)), self._each(_I32, mask))
-        return builder.uitofp(codes, self._floats)
+            words = load(builder, ir.IntType(self._word_bits), self._words, row, self._offset_bytes)
+            widened = builder.zext(words, ir.VectorType(_I32, self._words))
+            copies = shuffled(builder, widened, [lane % self._words for lane in range(self._lanes)])
+        masks = [((1 << self._format.bits) - 1) << shift for shift in self._shifts]
+        return builder.uitofp(builder.and_(copies, constant(_I32, masks)), self._floats)
 
     def _widen_fp8(self, builder: ir.IRBuilder, codes: ir.Value) -> ir.Value:
         """Through fp16 where the exponent fits, as its subnormals convert at full speed."""
