@@ -87,7 +87,7 @@ def shared_options(bounds_check_mode: int = 3) -> Decorator:
             help="managed: unified memory, for FBGEMM on a GPU.",
         ),
         click.option("--use-cpu", is_flag=True, help="The same as --device cpu."),
-        timing_options,
+        timing_options(),
         click.option("--runs-of-iters", type=POSITIVE, help="Multiplies --iters, or else 100."),
         click.option("--copies", "--cpu-copies", "copies", type=POSITIVE, default=1, help="CPU processes at once."),
         click.option("--sweep", is_flag=True, help="Run every number of copies from 1 to --copies."),

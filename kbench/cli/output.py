@@ -18,10 +18,10 @@ from kbench.results.text import render, warning_lines
 STANDARD_OUTPUT = "-"
 
 markdown_option = click.option("--markdown", is_flag=True, help="Print Markdown, for a pull request.")
-output_options = options(
-    click.option("--json", "json_path", metavar="FILE", help="Write the results as JSON; - for standard output."),
-    markdown_option,
+json_option = click.option(
+    "--json", "json_path", metavar="FILE", help="Write the results as JSON; - for standard output."
 )
+output_options = options(json_option, markdown_option)
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,10 @@ class Output:
         click.echo(text, err=self.json_path == STANDARD_OUTPUT)
 
     def deliver(
-        self, measure: Callable[[], Sequence[Result]], details: Callable[[Sequence[Result]], list[str]] | None = None
+        self,
+        measure: Callable[[], Sequence[Result]],
+        details: Callable[[Sequence[Result]], list[str]] | None = None,
+        with_table: bool = True,
     ) -> None:
         """Run `measure`, then store and print its results. Exits with 1 if any of them is a failure."""
         with _stdout_to_stderr():  # whatever users' code prints is no part of the results
@@ -50,7 +53,7 @@ class Output:
             if self.json_path and self.json_path != STANDARD_OUTPUT:
                 write_results(self.json_path, results)
         finally:  # a full disk must not cost the user the figures too
-            sections = [render(results, self.markdown), *(details(results) if details else [])]
+            sections = ([render(results, self.markdown)] if with_table else []) + (details(results) if details else [])
             self.say("\n\n".join(sections))
         if self.json_path == STANDARD_OUTPUT:
             click.echo(encode_results(results), nl=False)

@@ -17,6 +17,8 @@ _INTERRUPTED = 130
 # A command's module loads only when it runs, so its line of help stands here.
 COMMANDS = {
     "embeddings": "Time table-batched embedding kernels.",
+    "model": "Time the kernels of a model's forward pass.",
+    "trace": "Show the kernel table of any Kineto trace.",
     "doctor": "Test whether the timer can be trusted on this machine.",
 }
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from kbench.cli.values import Finite, choice, options, was_given
+from kbench.cli.values import Decorator, Finite, choice, options, was_given
 from kbench.errors import BadInputError
 from kbench.files import check_writable
 from kbench.results.result import Result
@@ -18,26 +18,29 @@ _DEFAULT_TRACE_URL = "traces/{name}-{time}-{ospid}.json"
 
 device_option = click.option("--device", help="cpu, cuda or cuda:N.  [default: the GPU if there is one]")
 threads_option = click.option("--threads", type=click.IntRange(1, MAX_THREADS), default=1, help="CPU threads.")
-timing_options = options(
-    device_option,
-    threads_option,
-    click.option("--warmup-ms", type=Finite(min=0), help="Warm up this long.  [default: 100, then until steady]"),
-    click.option("--warmup-runs", type=click.IntRange(0, MAX_ITERS), help="Warm up by calls; --warmup-ms wins."),
-    click.option("--iters", type=click.IntRange(1, MAX_ITERS), help="Calls to time.  [default: until within 1%]"),
-    click.option(
-        "--budget-ms", type=Finite(min=0), default=Settings.budget_ms, help="Time to spend on getting within 1%."
-    ),
-    click.option("--cache", type=choice(["warm", "cold"]), default="warm", help="cold flushes it before each call."),
-    click.option(
-        "--flush-gpu-cache-size-mb", type=click.IntRange(min=0), help="--cache cold, with a flush of this size."
-    ),
-    click.option("--cuda-graph", is_flag=True, help="Time replays of a CUDA graph."),
-    click.option("--no-profile", is_flag=True, help="Wall time only, for running under nsys or ncu."),
-    click.option("--export-trace", is_flag=True, help="Write a Chrome trace under ./traces."),
-    click.option(
-        "--trace-url", metavar="PATH", help="Write it here; may hold {name}, {time}, {ospid}, {tbe_type}, {phase}."
-    ),
-)
+
+
+def timing_options(budget_ms: float = Settings.budget_ms) -> Decorator:
+    return options(
+        device_option,
+        threads_option,
+        click.option("--warmup-ms", type=Finite(min=0), help="Warm up this long.  [default: 100, then until steady]"),
+        click.option("--warmup-runs", type=click.IntRange(0, MAX_ITERS), help="Warm up by calls; --warmup-ms wins."),
+        click.option("--iters", type=click.IntRange(1, MAX_ITERS), help="Calls to time.  [default: until within 1%]"),
+        click.option("--budget-ms", type=Finite(min=0), default=budget_ms, help="Time to spend on getting within 1%."),
+        click.option(
+            "--cache", type=choice(["warm", "cold"]), default="warm", help="cold flushes it before each call."
+        ),
+        click.option(
+            "--flush-gpu-cache-size-mb", type=click.IntRange(min=0), help="--cache cold, with a flush of this size."
+        ),
+        click.option("--cuda-graph", is_flag=True, help="Time replays of a CUDA graph."),
+        click.option("--no-profile", is_flag=True, help="Wall time only, for running under nsys or ncu."),
+        click.option("--export-trace", is_flag=True, help="Write a Chrome trace under ./traces."),
+        click.option(
+            "--trace-url", metavar="PATH", help="Write it here; may hold {name}, {time}, {ospid}, {tbe_type}, {phase}."
+        ),
+    )
 
 
 def take_settings(given: dict[str, Any], name: str) -> Settings:

@@ -10,6 +10,8 @@ Decorator = Callable[[Any], Any]
 
 POSITIVE = click.IntRange(min=1)
 
+top_option = click.option("--top", type=POSITIVE, default=12, help="Kernels to list.")
+
 
 class Finite(click.FloatRange):
     """click's own range lets nan and inf through."""

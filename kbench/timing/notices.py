@@ -14,6 +14,12 @@ OUTSIDE_KERNELS_PCT = 50
 
 def why_no_kernel_time(tally: Tally, device: Device) -> Notice | None:
     """The reason to give wall time only, if there is one."""
+    if tally.has_hidden_kernels:
+        return Notice(
+            "hidden_kernels",
+            "the call was compiled earlier, with kernels that Kineto cannot see, so there is wall time only; "
+            "measure it before its first call, or set TORCHINDUCTOR_CPP_ENABLE_KERNEL_PROFILE=1",
+        )
     if tally.calls_without_work:
         calls = len(tally.kernel_us)
         which = "the call" if tally.calls_without_work == calls else f"{tally.calls_without_work} of {calls} calls"

@@ -14,7 +14,7 @@ _GPU_COPY_BYTES = 1 << 30
 _TRIAL_S = 0.04
 _LEAST_TRIALS = 4
 _GPU_MATRIX_SIDE = 8192
-_CPU_MATRIX_SIDE = 768
+_CPU_MATRIX_SIDE = 512
 
 
 def peak_bandwidth_gb_s(device: Device, filled: torch.Tensor | None = None) -> float:
@@ -34,12 +34,16 @@ def peak_bandwidth_gb_s(device: Device, filled: torch.Tensor | None = None) -> f
 
 
 def peak_gflop_s(device: Device, dtype: torch.dtype) -> float:
-    """A large matrix product through torch's own library."""
+    """The better of a large matrix product and a large convolution, which another library computes."""
     side = _GPU_MATRIX_SIDE if device.is_asynchronous else _CPU_MATRIX_SIDE
     generator = torch.Generator(device.torch_device).manual_seed(0)
-    matrix = torch.randn(side, side, dtype=dtype, device=device.torch_device, generator=generator)
-    multiply = functools.partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix))
-    return 2 * side**3 / _best_time_s(multiply, device) / 1e9
+    draw = functools.partial(torch.randn, dtype=dtype, device=device.torch_device, generator=generator)
+    matrix = draw(side, side)
+    product_s = _best_time_s(functools.partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix)), device)
+    channels = side // 4
+    image, window = draw(1, 64, 64, channels).permute(0, 3, 1, 2), draw(channels, 2, 2, channels).permute(0, 3, 1, 2)
+    convolution_s = _best_time_s(functools.partial(torch.conv2d, image, window), device)
+    return 2 * max(side**3 / product_s, 63 * 63 * 4 * channels**2 / convolution_s) / 1e9
 
 
 def _best_time_s(work: Callable[[], object], device: Device) -> float:

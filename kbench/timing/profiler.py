@@ -32,13 +32,16 @@ def check_no_other_profiler() -> None:
         )
 
 
-def capture(device: Device, work: Callable[[], object], record_shapes: bool = False) -> bytes:
-    """Run `work` under Kineto, and return the Chrome trace."""
+def capture(device: Device, work: Callable[[], object], in_detail: bool = False) -> bytes:
+    """Run `work` under Kineto, and return the Chrome trace; `in_detail`, with shapes and allocations."""
     global _gpu_profiler_attached
     check_no_other_profiler()
     _gpu_profiler_attached |= device.is_asynchronous
     profiler = profile(
-        use_kineto=True, use_device="cuda" if device.is_asynchronous else None, record_shapes=record_shapes
+        use_kineto=True,
+        use_device="cuda" if device.is_asynchronous else None,
+        record_shapes=in_detail,
+        profile_memory=in_detail,
     )
     device.synchronize()
     with _without_kineto_chatter():

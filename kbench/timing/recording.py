@@ -39,9 +39,9 @@ class Recording:
     retries: int
 
 
-def record(device: Device, blocks: Sequence[Block]) -> Recording:
+def record(device: Device, blocks: Sequence[Block], in_detail: bool = False) -> Recording:
     for attempt in range(ATTEMPTS):
-        content = profiler.capture(device, lambda: _run(device, blocks, attempt))  # noqa: B023
+        content = profiler.capture(device, lambda: _run(device, blocks, attempt), in_detail)  # noqa: B023
         try:
             trace = parse_trace(content, "Kineto's capture")
         except BadInputError as error:

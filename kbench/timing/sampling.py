@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from kbench.results.statistics import MIN_SAMPLES_FOR_INTERVAL
-from kbench.timing import calibration
+from kbench.timing import calibration, inductor
 from kbench.timing.device import Device
 from kbench.timing.recording import Block, Recording, record
 from kbench.timing.runner import Runner
@@ -129,7 +129,10 @@ class Sampler:
 
     def _keep(self, recording: Recording, event_cost_ns: float | None) -> None:
         for runner, calls in recording.calls.items():
-            self.tallies[runner].add_calls(calls, event_cost_ns)
+            tally = self.tallies[runner]
+            if not tally.kernel_us and not self._device.is_asynchronous:
+                tally.has_hidden_kernels = inductor.may_hide_kernels(recording.trace, calls)
+            tally.add_calls(calls, event_cost_ns)
         if self._settings.trace is not None:
             self.recordings.append(recording)
 

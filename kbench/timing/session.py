@@ -19,6 +19,7 @@ from kbench.timing.sampling import Sampler
 from kbench.timing.settings import Settings
 from kbench.timing.state import preserved_state, settle_allocator
 from kbench.timing.summary import summarise
+from kbench.timing.tally import Tally
 from kbench.timing.warmup import WarmupLog, warm_up
 from kbench.trace.write import Capture, Warmup, write_trace
 
@@ -34,6 +35,10 @@ class Measured:
     warmup: WarmupLog
     sampler: Sampler
 
+    @property
+    def tally(self) -> Tally:
+        return self.sampler.tallies[self.runner]
+
 
 def measure_cases(cases: Sequence[Case], settings: Settings) -> list[Result]:
     measured = run_cases(cases, settings)
@@ -48,7 +53,7 @@ def run_cases(cases: Sequence[Case], settings: Settings) -> list[Measured]:
     settle_allocator()
     named_device = open_device(settings.device) if settings.device else None
     with preserved_state(settings.threads), inductor.visible_kernels():
-        first_calls_ms = [_first_call_ms(case) for case in cases]
+        first_calls_ms = [first_call_ms(case) for case in cases]
         device = named_device or _device_in_use(cases)
         measured = _measure_on(device, cases, settings)
         if not named_device and device.is_asynchronous and not settings.cuda_graph:
@@ -58,8 +63,8 @@ def run_cases(cases: Sequence[Case], settings: Settings) -> list[Measured]:
                 again = _measure_on(open_device("cpu"), [cases[number] for number in on_cpu], settings)
                 for number, entry in zip(on_cpu, again, strict=True):
                     measured[number] = entry
-    for entry, first_call_ms in zip(measured, first_calls_ms, strict=True):
-        entry.result.metrics["first_call_ms"] = first_call_ms
+    for entry, time_ms in zip(measured, first_calls_ms, strict=True):
+        entry.result.metrics["first_call_ms"] = time_ms
     return measured
 
 
@@ -77,7 +82,7 @@ def export_trace(measured: Sequence[Measured], settings: Settings) -> None:
     write_trace(settings.trace, captures, warmups, results)
 
 
-def _first_call_ms(case: Case) -> float:
+def first_call_ms(case: Case) -> float:
     """One call, to take compilation and lazy set-up out of the way."""
     if case.setup:
         case.setup()
@@ -101,8 +106,7 @@ def _device_in_use(cases: Sequence[Case]) -> Device:
 
 
 def _launched_nothing(entry: Measured) -> bool:
-    tally = entry.sampler.tallies[entry.runner]
-    return bool(tally.kernel_us) and not tally.kernels
+    return bool(entry.tally.kernel_us) and not entry.tally.kernels
 
 
 def _measure_on(device: Device, cases: Sequence[Case], settings: Settings) -> list[Measured]:

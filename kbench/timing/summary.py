@@ -49,6 +49,6 @@ def _add_kernel_time(result: Result, case: Case, tally: Tally) -> None:
     if case.flops is not None:
         result.metrics["gflop_s"] = float(case.flops) / kernel_us / 1e3
     result.samples = {"kernel_time_us": tally.kernel_us, **result.samples}
-    result.kernels = sorted(tally.kernels.values(), key=lambda kernel: -kernel.total_us)
+    result.kernels = tally.kernels
     if tally.event_costs_ns:
         result.method["event_cost_ns"] = round(median(tally.event_costs_ns), 1)

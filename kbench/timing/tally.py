@@ -1,5 +1,6 @@
 """The samples of one case, as they come in."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -7,7 +8,6 @@ from kbench.results.result import Kernel
 from kbench.results.statistics import clearly_above, median, median_interval_pct
 from kbench.timing.calibration import most_event_cost_ns
 from kbench.trace.attribute import Call
-from kbench.trace.summarise import kernel_totals
 
 PRECISION_PCT = 1.0
 _ABOVE_WALL_MARGIN = 0.03
@@ -20,7 +20,10 @@ class Tally:
     raw_us: list[float] = field(default_factory=list)
     sum_us: list[float] = field(default_factory=list)
     span_us: list[float] = field(default_factory=list)
-    kernels: dict[str, Kernel] = field(default_factory=dict)
+    # For each sequence of kernel names that a call ran: each kernel's total time, and the number of such calls.
+    durations_ns: dict[tuple[str, ...], list[int]] = field(default_factory=dict)
+    sequence_counts: Counter[tuple[str, ...]] = field(default_factory=Counter)
+    has_hidden_kernels: bool = False
     calls_without_work: int = 0
     event_costs_ns: list[float] = field(default_factory=list)
 
@@ -36,10 +39,23 @@ class Tally:
         self.sum_us += [call.sum_ns / 1e3 for call in calls]
         self.span_us += [call.span_ns / 1e3 for call in calls]
         self.calls_without_work += sum(not call.work for call in calls)
-        for kernel in kernel_totals(event for call in calls for event in call.work):
-            total = self.kernels.setdefault(kernel.name, Kernel(kernel.name, 0, 0.0))
-            total.count += kernel.count
-            total.total_us = round(total.total_us + kernel.total_us, 3)
+        for call in calls:
+            work = call.in_launch_order()
+            names = tuple([event.name for event in work])
+            totals_ns = self.durations_ns.get(names) or [0] * len(work)
+            self.durations_ns[names] = [ns + e.end_ns - e.start_ns for ns, e in zip(totals_ns, work, strict=True)]
+            self.sequence_counts[names] += 1
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """A row a name, the longest first."""
+        counts, totals_ns = Counter[str](), Counter[str]()
+        for names, durations_ns in self.durations_ns.items():
+            calls = self.sequence_counts[names]
+            for name, duration_ns in zip(names, durations_ns, strict=True):
+                counts[name] += calls
+                totals_ns[name] += duration_ns
+        return [Kernel(name, counts[name], total_ns / 1e3) for name, total_ns in totals_ns.most_common()]
 
     @property
     def has_kernel_time(self) -> bool:

@@ -36,6 +36,9 @@ class Call:
     def span_ns(self) -> int:
         return span_ns(self.work)
 
+    def in_launch_order(self) -> list[Event]:
+        return sorted(self.work, key=lambda event: (event.correlation or 0, event.start_ns))
+
     def less_recording_cost(self, event_cost_ns: float) -> "Call":
         """This call with each CPU operator shortened by what recording the events inside it cost."""
         work = [
@@ -85,12 +88,34 @@ def device_calls(trace: Trace, ranges: Iterable[Event]) -> list[Call]:
 
 def cpu_calls(trace: Trace, ranges: Iterable[Event]) -> list[Call]:
     """On the CPU, a call's work is its outermost operators."""
+    operators, nested_counts = outermost_operators(trace)
+    return operator_calls(operators, ranges, nested_counts)
+
+
+def operator_calls(
+    operators: Sequence[Event], ranges: Iterable[Event], nested_counts: Sequence[int] = ()
+) -> list[Call]:
     calls, index = _empty_calls(ranges)
-    for operator, nested_count in zip(*outermost_operators(trace), strict=True):
+    for operator, nested_count in zip(operators, nested_counts or [0] * len(operators), strict=True):
         if (number := index.number_of(operator)) is not None:
             calls[number].work.append(operator)
             calls[number].nested_counts.append(nested_count)
     return calls
+
+
+def launching_operators(trace: Trace, work: Sequence[Event]) -> dict[int, Event]:
+    """By the position of each piece of `work`, the outermost operator behind it. A CPU operator is its own."""
+    if not trace.device_work:
+        return {operator.position: operator for operator in work}
+    operators = outermost_operators(trace)[0]
+    index = RangeIndex(operators, any_thread=False)
+    launch_of = {api_call.correlation: api_call for api_call in trace.api_calls}
+    operator_of = {}
+    for event in work:
+        launch = launch_of.get(event.correlation)
+        if launch and (number := index.number_of(launch)) is not None:
+            operator_of[event.position] = operators[number]
+    return operator_of
 
 
 def outermost_operators(trace: Trace) -> tuple[list[Event], list[int]]:

@@ -1,45 +1,92 @@
 """Totals over the events of a trace."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from kbench.results.result import Kernel
-from kbench.trace.attribute import union_ns
-from kbench.trace.events import KERNEL, MEMCPY, MEMSET, Event, Trace
+from kbench.trace.attribute import span_ns, union_ns
+from kbench.trace.events import KERNEL, MEMCPY, MEMSET, OPERATOR, Event, Trace
 
-_STEP_NAME = re.compile(r"ProfilerStep#\d+")
+_STEP_PREFIX = "ProfilerStep#"
+_COMMUNICATION = re.compile(r"[nr]ccl\w*Kernel|msccl|cross_device_reduce|^c10d::")
+
+
+@dataclass(frozen=True)
+class DeviceUse:
+    label: str
+    name: str
+    busy_us: float  # in which some chosen work ran
+    idle_us: float  # between its first and last work, in which none ran
+    copy_us: float
+    communication_us: float
 
 
 def profiler_steps(trace: Trace) -> list[Event]:
-    return [event for event in trace.host_ranges if _STEP_NAME.fullmatch(event.name)]
+    return [event for event in trace.host_ranges if event.name.startswith(_STEP_PREFIX)]
 
 
-def device_totals(trace: Trace) -> dict[str, float]:
-    """Counts and times of all GPU work in the trace."""
-    kernels = [event for event in trace.device_work if event.cat == KERNEL]
+def device_totals(trace: Trace, work: Sequence[Event] | None = None, on_gpu: bool = True) -> dict[str, float]:
+    """Counts and times of `work`; by default, of all GPU work."""
+    work = trace.device_work if work is None else work
+    kernels = [event for event in work if event.cat in (KERNEL, OPERATOR)]
     launched = {api_call.correlation for api_call in trace.api_calls} - {None}
     return {
         "kernel_count": len(kernels),
         "kernel_total_us": total_us(kernels),
         "kernel_busy_us": union_ns(kernels) / 1e3,
-        "memcpy_total_us": total_us(event for event in trace.device_work if event.cat == MEMCPY),
-        "memset_total_us": total_us(event for event in trace.device_work if event.cat == MEMSET),
-        "kernels_without_launch": sum(event.correlation not in launched for event in kernels),
+        "memcpy_total_us": total_us(event for event in work if event.cat == MEMCPY),
+        "memset_total_us": total_us(event for event in work if event.cat == MEMSET),
+        "kernels_without_launch": sum(event.correlation not in launched for event in kernels) if on_gpu else 0,
     }
+
+
+def device_uses(
+    chosen: Sequence[Event], all_work: Sequence[Event], gpu_names: Mapping[int, str] | None
+) -> list[DeviceUse]:
+    """With no `gpu_names`, the work is the CPU's."""
+
+    def by_device(events: Sequence[Event]) -> dict[Any, list[Event]]:
+        groups: dict[Any, list[Event]] = {}
+        for event in events:
+            groups.setdefault(None if gpu_names is None else event.args and event.args.device, []).append(event)
+        return groups
+
+    everything = by_device(all_work)
+    # The id of the device that ran need not be among those listed.
+    only_name = next(iter(names)) if len(names := set((gpu_names or {}).values())) == 1 else ""
+    uses = []
+    for device, work in (everything if chosen is all_work else by_device(chosen)).items():
+        busy_ns = union_ns(work)
+        communicating = {name for name in {event.name for event in work} if _COMMUNICATION.search(name)}
+        uses.append(
+            DeviceUse(
+                label="CPU" if gpu_names is None else f"GPU {device}",
+                name=(gpu_names or {}).get(device, only_name),
+                busy_us=busy_ns / 1e3,
+                idle_us=(
+                    span_ns(everything[device]) - (busy_ns if chosen is all_work else union_ns(everything[device]))
+                )
+                / 1e3,
+                copy_us=union_ns(event for event in work if event.cat == MEMCPY) / 1e3,
+                communication_us=union_ns(event for event in work if event.name in communicating) / 1e3,
+            )
+        )
+    return sorted(uses, key=lambda use: (len(use.label), use.label))
 
 
 def total_us(events: Iterable[Event]) -> float:
     return sum(event.end_ns - event.start_ns for event in events) / 1e3
 
 
-def kernel_totals(work: Iterable[Event], operator_of: Mapping[int, str] | None = None) -> list[Kernel]:
-    """A row a name, the longest first. With `operator_of`, by event position: a row a name and operator."""
+def kernel_totals(work: Iterable[Event], operator_of: Mapping[int, Event]) -> list[Kernel]:
+    """A row for each kernel and launching operator, the longest first. `operator_of` goes by event position."""
     durations_ns: dict[tuple[str, str | None], list[int]] = {}
     for event in work:
-        key = event.name, operator_of.get(event.position) if operator_of else None
-        durations_ns.setdefault(key, []).append(event.end_ns - event.start_ns)
-    kernels = [
-        Kernel(name, len(durations), sum(durations) / 1e3, operator)
-        for (name, operator), durations in durations_ns.items()
-    ]
+        operator = operator_of.get(event.position)
+        durations_ns.setdefault((event.name, operator.name if operator else None), []).append(
+            event.end_ns - event.start_ns
+        )
+    kernels = [Kernel(name, len(own), sum(own) / 1e3, operator) for (name, operator), own in durations_ns.items()]
     return sorted(kernels, key=lambda kernel: -kernel.total_us)

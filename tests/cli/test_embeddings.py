@@ -98,10 +98,9 @@ def test_share_of_peak_only_where_memory_is_read(results):
     assert "peak_share_pct" not in warm["metrics"]
     assert cold["params"]["cache"] == "cold"
     metrics = cold["metrics"]
-    if "kernel_time_us" in metrics:
-        assert metrics["peak_share_pct"] == pytest.approx(
-            100 * metrics["traffic_bytes"] / metrics["kernel_time_us"] / 1e3 / metrics["peak_bandwidth_gb_s"]
-        )
+    assert metrics["peak_share_pct"] == pytest.approx(
+        100 * metrics["traffic_bytes"] / metrics["kernel_time_us"] / 1e3 / metrics["peak_bandwidth_gb_s"]
+    )
 
 
 def test_no_profile_gives_wall_time_only(results):

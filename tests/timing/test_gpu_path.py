@@ -65,8 +65,8 @@ class RecordedGpu(cuda.Cuda):
 def gpu(monkeypatch):
     device, capture = RecordedGpu(), profiler.capture
 
-    def recorded_capture(on, work):
-        content = capture(Cpu(), work)
+    def recorded_capture(on, work, in_detail):
+        content = capture(Cpu(), work, in_detail)
         return device.add_device_events(content) if on is device else content
 
     monkeypatch.setattr(profiler, "capture", recorded_capture)

@@ -100,13 +100,11 @@ def test_python_inside_an_autograd_function_is_overhead():
 
 def test_cost_of_recording_nested_operators_is_taken_off():
     gru, steps = torch.nn.GRU(8, 8), torch.ones(20, 1, 8)
-    result = kbench.measure(lambda: gru(steps), **QUICK)
-    if result.kernel_time_us is None:  # allowed on a busy machine, but only with the reason
-        assert "profiler_distortion" in codes(result)
-    else:
-        assert result.kernel_time_us < result.metrics["kernel_time_raw_us"]
+    result = kbench.measure(lambda: gru(steps), **{**QUICK, "iters": 60})
+    assert result.kernel_time_us < result.metrics["kernel_time_raw_us"]
 
 
+@pytest.mark.withholding
 def test_kernel_time_above_wall_time_is_withheld():
     spin = spin_kernel(Cpu())
     result = kbench.measure(lambda: spin(3000 if torch.autograd._profiler_enabled() else 100), **QUICK)

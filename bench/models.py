@@ -1,0 +1,6 @@
+"""The same as `kbench model`."""
+
+from kbench.cli import main
+
+if __name__ == "__main__":
+    main("model")

@@ -1,0 +1,1 @@
+"""Models: loading them, example inputs, and the kernels of their forward pass."""

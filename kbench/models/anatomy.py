@@ -1,0 +1,128 @@
+"""One more call, with shapes, modules and allocations recorded. They would disturb a timed one."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd.profiler import record_function
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from kbench.models.costs import FORWARDING, Cost, cost_of
+from kbench.timing.case import Case
+from kbench.timing.device import Device
+from kbench.timing.recording import Block, record
+from kbench.timing.runner import Runner
+from kbench.trace.attribute import launching_operators
+from kbench.trace.events import Event, Trace, by_start
+from kbench.trace.read import decode_json
+
+_MODULE_PREFIX = "module "
+_GPU_DEVICE_TYPES = (1, 6)  # CUDA and HIP, in c10::DeviceType
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel of the call. Kernels of one operator call share `operator_id`, and its whole `cost`."""
+
+    kernel: str
+    operator: str | None
+    operator_id: int
+    module: str | None
+    cost: Cost | None
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    launches: list[Launch]
+    peak_allocated_bytes: int  # beyond what was allocated before the call
+
+
+def dissect(case: Case, device: Device, root: torch.nn.Module | None) -> Anatomy:
+    """With no `root` there are no module names: hooks would make a compiled model compile again."""
+    runner = Runner(case, device)
+    runner.warm(0, 1)
+    with _module_ranges(root) if root is not None else contextlib.nullcontext():
+        recording = record(device, [Block(runner, 0, 1)], in_detail=True)
+    trace, [call] = recording.trace, recording.calls[runner]
+    events = decode_json(recording.content, dict[str, Any])["traceEvents"]
+    work = call.in_launch_order()
+    operator_of = launching_operators(trace, work)
+    operators = by_start({operator.position: operator for operator in operator_of.values()}.values())
+    modules, costs = _innermost_modules(trace, operators), _costs(trace, operators, events)
+    launches = []
+    for event in work:
+        operator = operator_of.get(event.position)
+        number = (operator or event).position
+        launches.append(
+            Launch(event.name, operator.name if operator else None, number, modules.get(number), costs.get(number))
+        )
+    return Anatomy(launches, _peak_allocated_bytes(events, call.range, device))
+
+
+@contextlib.contextmanager
+def _module_ranges(root: torch.nn.Module) -> Iterator[None]:
+    """Global hooks, since hooks on a module itself turn some of torch's fast paths off."""
+    names = {id(module): _shared_name(name, module) for name, module in root.named_modules()}
+    open_ranges: list[record_function] = []
+
+    def enter(module: torch.nn.Module, _: Any) -> None:
+        if names.get(id(module)):
+            open_ranges.append(record_function(_MODULE_PREFIX + names[id(module)]).__enter__())
+
+    def leave(module: torch.nn.Module, *_: Any) -> None:
+        if names.get(id(module)):
+            open_ranges.pop().__exit__(None, None, None)
+
+    with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True):
+        yield
+
+
+def _shared_name(name: str, module: torch.nn.Module) -> str:
+    """Repeated layers share a name, and so a row, as in layers.*.mlp.0. A leaf keeps its own number."""
+    is_leaf = next(module.children(), None) is None
+    return re.sub(r"(?<![^.])\d+(?=\.)" if is_leaf else r"(?<![^.])\d+(?![^.])", "*", name)
+
+
+def _innermost_modules(trace: Trace, operators: Sequence[Event]) -> dict[int, str]:
+    ranges = [event for event in trace.host_ranges if event.name.startswith(_MODULE_PREFIX)]
+    modules, open_ranges = {}, list[Event]()
+    for event in by_start([*ranges, *operators]):
+        while open_ranges and open_ranges[-1].end_ns <= event.start_ns:
+            open_ranges.pop()
+        if event.name.startswith(_MODULE_PREFIX):
+            open_ranges.append(event)
+        elif open_ranges:
+            modules[event.position] = open_ranges[-1].name.removeprefix(_MODULE_PREFIX)
+    return modules
+
+
+def _costs(trace: Trace, operators: Sequence[Event], events: list[dict[str, Any]]) -> dict[int, Cost | None]:
+    ordered = by_start(trace.host_ranges)
+    place_of = {event.position: place for place, event in enumerate(ordered)}
+    costs = {}
+    for operator in operators:
+        cost, place = cost_of(operator.name, events[operator.position]["args"]), place_of[operator.position] + 1
+        while operator.name in FORWARDING and place < len(ordered) and ordered[place].start_ns < operator.end_ns:
+            inner = cost_of(ordered[place].name, events[ordered[place].position]["args"])
+            if inner and inner.flops:
+                cost = inner
+                break
+            place += 1
+        costs[operator.position] = cost
+    return costs
+
+
+def _peak_allocated_bytes(events: list[dict[str, Any]], call_range: Event, device: Device) -> int:
+    start_us = events[call_range.position]["ts"]
+    changes = sorted(
+        (event["ts"], event["args"]["Bytes"])
+        for event in events
+        if event.get("name") == "[memory]"
+        and start_us <= event["ts"] <= start_us + call_range.dur
+        and (event["args"]["Device Type"] in _GPU_DEVICE_TYPES) == device.is_asynchronous
+    )
+    return max(itertools.accumulate((change for _, change in changes), initial=0))

@@ -1,0 +1,128 @@
+"""The FLOPs and the least bytes of an operator, where its recorded shapes determine them."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+# Kineto's names for the float types: torch's name, and the size.
+FLOAT_TYPES = {
+    "double": ("float64", 8),
+    "float": ("float32", 4),
+    "c10::Half": ("float16", 2),
+    "c10::BFloat16": ("bfloat16", 2),
+}
+# These only forward to one operator that has a rule.
+FORWARDING = {f"aten::{name}" for name in ("matmul", "conv1d", "conv2d", "conv3d")}
+
+
+@dataclass(frozen=True)
+class Cost:
+    flops: int  # of matrix products only; zero where memory is the limit
+    bytes: int  # each input read once, and the output written once
+    dtype: str
+
+
+@dataclass(frozen=True)
+class _Operands:
+    shapes: Sequence[Any]
+    values: Sequence[str]
+
+    def value(self, position: int) -> Any:
+        return json.loads(self.values[position].lower())
+
+
+Rule = Callable[[_Operands], tuple[int, int]]  # to FLOPs, and the number of values in the output
+
+
+def cost_of(name: str, args: dict[str, Any]) -> Cost | None:
+    """`args` are those of the operator's event in a capture with shapes."""
+    rule = _RULES.get(name.removeprefix("aten::").removesuffix("_"))
+    shapes, types = args.get("Input Dims", []), args.get("Input type", [])
+    if rule is None or not types or types[0] not in FLOAT_TYPES:
+        return None
+    try:
+        flops, outputs = rule(_Operands(shapes, args.get("Concrete Inputs", [])))
+    except (ArithmeticError, LookupError, TypeError, ValueError):  # an overload that the rule does not describe
+        return None
+    inputs = list(zip(shapes, args["Input Strides"], types, strict=True))
+    if name.endswith("mm"):  # compiled code passes the output as a last argument
+        inputs = inputs[: 3 if "add" in name else 2]
+    # A dimension of stride 0 is broadcast, and read once.
+    read_bytes = sum(
+        math.prod(size for size, stride in zip(shape, strides, strict=True) if stride) * FLOAT_TYPES[kind][1]
+        for shape, strides, kind in inputs
+        if shape and kind in FLOAT_TYPES
+    )
+    dtype, item_bytes = FLOAT_TYPES[types[0]]
+    return Cost(flops, read_bytes + outputs * item_bytes, dtype)
+
+
+def _product(first: int) -> Rule:
+    def rule(operands: _Operands) -> tuple[int, int]:
+        left, right = operands.shapes[first : first + 2]
+        outputs = math.prod(left[:-1]) * right[-1]
+        return 2 * outputs * left[-1], outputs
+
+    return rule
+
+
+def _linear(operands: _Operands) -> tuple[int, int]:
+    features, (width_out, width_in) = operands.shapes[:2]
+    outputs = math.prod(features[:-1]) * width_out
+    return 2 * outputs * width_in, outputs
+
+
+def _window_count(sizes: Sequence[int], *settings: Sequence[int]) -> int:
+    """The places of a window, given its size, stride, padding and dilation."""
+    window, stride, padding, dilation = (np.array(setting) for setting in settings)
+    return int(np.prod((np.array(sizes) + 2 * padding - dilation * (window - 1) - 1) // stride + 1))
+
+
+def _convolution(operands: _Operands) -> tuple[int, int]:
+    (batch, _, *sizes), (channels, group_channels, *window) = operands.shapes[:2]
+    if operands.value(6):
+        raise ValueError("transposed")
+    outputs = batch * channels * _window_count(sizes, window, *map(operands.value, (3, 4, 5)))
+    return 2 * outputs * group_channels * math.prod(window), outputs
+
+
+def _max_pool(operands: _Operands) -> tuple[int, int]:
+    window, stride, padding, dilation, rounds_up = map(operands.value, range(1, 6))
+    if rounds_up:
+        raise ValueError("ceil_mode")
+    shape = operands.shapes[0]
+    return 0, math.prod(shape[:-2]) * _window_count(shape[-2:], window, stride or window, padding, dilation)
+
+
+def _attention(operands: _Operands) -> tuple[int, int]:
+    (*heads, queries, width), (*_, keys, _), (*_, value_width) = operands.shapes[:3]
+    if operands.shapes[3]:
+        raise ValueError("a mask decides how much work is needed")
+    seen = min(queries, keys)
+    pairs = seen * (seen + 1) // 2 + (queries - seen) * keys if operands.value(5) else queries * keys
+    return 2 * math.prod(heads) * pairs * (width + value_width), math.prod(heads) * queries * value_width
+
+
+def _like_input(operands: _Operands) -> tuple[int, int]:
+    return 0, math.prod(operands.shapes[0])
+
+
+def _broadcast(operands: _Operands) -> tuple[int, int]:
+    return 0, math.prod(np.broadcast_shapes(*operands.shapes[:2]))
+
+
+_ACTIVATIONS = ("relu", "gelu", "silu", "sigmoid", "tanh", "exp", "rsqrt", "neg", "softmax", "log_softmax")
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(("mm", "bmm"), _product(0)),
+    **dict.fromkeys(("addmm", "baddbmm"), _product(1)),
+    "linear": _linear,
+    "convolution": _convolution,
+    "max_pool2d": _max_pool,
+    "scaled_dot_product_attention": _attention,
+    **dict.fromkeys((*_ACTIVATIONS, "layer_norm", "batch_norm", "group_norm", "rms_norm"), _like_input),
+    **dict.fromkeys(("add", "sub", "mul", "div", "pow"), _broadcast),
+}

@@ -1,0 +1,130 @@
+"""The Result of a trace that anyone recorded."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kbench.errors import BadInputError
+from kbench.files import PathLike
+from kbench.results.environment import Environment
+from kbench.results.kernel_text import short_kernel_name
+from kbench.results.result import Notice, Params, Result
+from kbench.results.statistics import median
+from kbench.results.tables import plain
+from kbench.trace import attribute
+from kbench.trace.attribute import Call
+from kbench.trace.events import ANNOTATION, Event, Trace, is_launch
+from kbench.trace.read import read_trace
+from kbench.trace.summarise import DeviceUse, device_totals, device_uses, kernel_totals, profiler_steps
+
+_OWN_CALL_PREFIX = "call: "
+_NAMES_LISTED = 20
+
+
+@dataclass
+class Survey:
+    result: Result
+    devices: list[DeviceUse]
+    calls: list[Call]
+
+
+def survey(
+    path: PathLike,
+    range_name: str | None = None,
+    kernel_pattern: re.Pattern[str] | None = None,
+    call_bytes: int | None = None,
+) -> list[Survey]:
+    """One survey, or one a case if kbench recorded the trace."""
+    trace = read_trace(path)
+    on_gpu = bool(trace.device_work)
+    if not on_gpu and (launches := sum(map(is_launch, trace.api_calls))):
+        raise BadInputError(
+            f"{path} has {launches:,} kernel launches and no kernels: CUPTI failed, or was collecting counters "
+            "instead; record it again with the profiler's default CUDA activity"
+        )
+    all_work = trace.device_work if on_gpu else attribute.outermost_operators(trace)[0]
+    if not all_work:
+        raise BadInputError(f"{path} holds no kernels and no torch operators: it is not a Kineto trace, or nothing ran")
+    work = all_work
+    if kernel_pattern:
+        matching = {name for name in {event.name for event in all_work} if kernel_pattern.search(name)}
+        if not matching:
+            raise BadInputError(f"--kernel matches nothing in {path}; its kernels are:{_listed(all_work)}")
+        work = [event for event in all_work if event.name in matching]
+    chosen = replace(trace, device_work=work) if on_gpu else trace
+    devices = device_uses(work, all_work, trace.device_names if on_gpu else None)
+    totals = device_totals(trace, work, on_gpu)
+    environment = Environment(device_name=", ".join(dict.fromkeys(device.name for device in devices if device.name)))
+
+    surveys = []
+    for name, ranges in _call_ranges(trace, range_name, path).items():
+        calls = attribute.device_calls(chosen, ranges) if on_gpu else attribute.operator_calls(work, ranges)
+        params: Params = {"file": Path(path).name, "range": name, "kernel": kernel_pattern and kernel_pattern.pattern}
+        result = Result(
+            name="trace",
+            params={key: value for key, value in params.items() if value},
+            metrics=totals | {"idle_us": sum(device.idle_us for device in devices)},
+            samples={"kernel_time_us": [call.busy_ns / 1e3 for call in calls]},
+            method={"timer": "recorded"},
+            warnings=_lost_kernels(trace, calls) if on_gpu else [],
+            environment=environment,
+        )
+        called = [event for call in calls for event in call.work]
+        operator_of = attribute.launching_operators(trace, called or work) if on_gpu else {}
+        result.kernels = kernel_totals(called or work, operator_of)
+        _add_call_metrics(result, calls, call_bytes)
+        surveys.append(Survey(result, devices, calls))
+    return surveys
+
+
+def _call_ranges(trace: Trace, range_name: str | None, path: PathLike) -> dict[str | None, list[Event]]:
+    if range_name is not None:
+        # A name such as ProfilerStep stands for all its numbered forms too.
+        ranges = [e for e in trace.host_ranges if range_name in (e.name, e.name.rpartition("#")[0] or e.name)]
+        if not ranges:
+            annotations = [event for event in trace.host_ranges if event.cat == ANNOTATION]
+            raise BadInputError(
+                f"--range: {path} has no range {range_name!r}; it has:{_listed(annotations or trace.host_ranges)}"
+            )
+        return {range_name: ranges}
+    if steps := profiler_steps(trace):
+        return {None: steps}
+    own_cases: dict[str | None, list[Event]] = {}
+    for event in trace.host_ranges:
+        if event.name.startswith(_OWN_CALL_PREFIX):
+            own_cases.setdefault(event.name, []).append(event)
+    return own_cases or {None: []}
+
+
+def _add_call_metrics(result: Result, calls: Sequence[Call], call_bytes: int | None) -> None:
+    """A call that launched nothing, such as a last step that was cut off, does not pull the figures down."""
+    times_us = [time_us for call, time_us in zip(calls, result.samples["kernel_time_us"], strict=True) if call.work]
+    if times_us:
+        result.metrics["calls"] = len(times_us)
+    if times_us and median(times_us) > 0 and not result.warnings:
+        result.metrics["kernel_time_us"] = median(times_us)
+        if call_bytes:
+            result.metrics |= {"bytes": call_bytes, "bandwidth_gb_s": call_bytes / median(times_us) / 1e3}
+    elif call_bytes and not result.warnings:
+        raise BadInputError(
+            f"--bytes needs a call with kernel time, and {result.params['file']} has none: give --range"
+        )
+
+
+def _lost_kernels(trace: Trace, calls: Sequence[Call]) -> list[Notice]:
+    recorded = {event.correlation for event in trace.device_work}
+    silent = [sum(a.correlation not in recorded and is_launch(a) for a in call.api_calls) for call in calls]
+    if 2 * sum(map(bool, silent)) < len(calls) or not any(silent):  # the median stands on whole calls
+        return []
+    message = f"{sum(silent):,} launches in the calls have no kernel in the trace, so kernel times are too short"
+    return [Notice("lost_records", f"{message} and no median is given; synchronise before the profiler stops")]
+
+
+def _listed(events: Sequence[Event]) -> str:
+    counts = Counter(short_kernel_name(event.name, width=100) for event in events)
+    lines = [f"{name} ({count:,})" for name, count in counts.most_common(_NAMES_LISTED)]
+    if len(counts) > _NAMES_LISTED:
+        lines.append(f"and {len(counts) - _NAMES_LISTED:,} more")
+    return "".join(f"\n  {plain(line)}" for line in lines) or " none"

@@ -1,0 +1,206 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
+
+import kbench
+from kbench.models.anatomy import Launch, dissect
+from kbench.models.costs import Cost
+from kbench.models.load import load_model
+from kbench.models.roofline import Roofs, labelled_kernels
+from kbench.models.spec import ModelSpec
+from kbench.timing.case import Case
+from kbench.timing.cpu import Cpu
+from kbench.timing.tally import Tally
+from kbench.trace.attribute import Call
+from tests.trace.build import kernel, trace_of
+
+QUICK = "--device cpu --warmup-ms 1 --iters 4"
+EXAMPLE = Path(__file__).parents[2] / "examples/own_model.py"
+
+
+@pytest.fixture
+def result(cli):
+    return lambda line, *more: json.loads(cli(f"model {QUICK} --json - {line}", *more).out)["results"][0]
+
+
+def anatomy(fn, *arguments, root=None):
+    with torch.no_grad():
+        return dissect(Case(name="case", fn=fn, inputs=[arguments]), Cpu(), root)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("mlp --dtype bfloat16", "aten::linear"),
+        ("dlrm", "kbench::embedding_bags"),
+        ("resnet18", "aten::conv2d"),
+        ("transformer --seq-len 32", "aten::gelu"),
+    ],
+)
+def test_built_in_models(result, line, expected):
+    measured = result(f"{line} --batch-size 2")
+    metrics = measured["metrics"]
+    assert metrics["samples_per_s"] == pytest.approx(2e6 / metrics["wall_time_us"])
+    assert metrics["peak_memory_bytes"] > metrics["weight_bytes"] > 0
+    assert any(row["name"] == expected and row.get("module") for row in measured["kernels"])
+
+
+def test_resnet18_has_its_known_size_and_work():
+    model = load_model(ModelSpec("resnet18"), torch.device("cpu"))
+    assert sum(parameter.numel() for parameter in model.module.parameters()) == 11_689_512
+    with FlopCounterMode(display=False) as counter:
+        model.module(*model.inputs())
+    launches = anatomy(model.module, *model.inputs(), root=model.module).launches
+    assert sum(launch.cost.flops for launch in launches if launch.cost) == counter.get_total_flops()
+    assert [launch.module for launch in launches if launch.kernel == "aten::conv2d"][:2] == ["conv1", "layer1.*.conv1"]
+
+
+ONES = torch.ones
+
+
+@pytest.mark.parametrize(
+    ("fn", "arguments", "flops"),
+    [
+        (functional.linear, (ONES(2, 3, 8), ONES(5, 8), ONES(5)), 2 * 6 * 8 * 5),
+        (torch.matmul, (ONES(4, 2, 3), ONES(4, 3, 5)), 2 * 4 * 2 * 3 * 5),
+        (torch.addmm, (ONES(5), ONES(2, 3), ONES(3, 5)), 2 * 2 * 3 * 5),
+        (functional.conv1d, (ONES(2, 4, 11), ONES(6, 2, 3), ONES(6), 2, 1, 2, 2), 2 * (2 * 6 * 5) * 2 * 3),
+        (
+            functional.scaled_dot_product_attention,
+            (ONES(1, 2, 4, 8), ONES(1, 2, 6, 8), ONES(1, 2, 6, 8)),
+            2 * 2 * 24 * 16,
+        ),
+        (functional.max_pool2d, (ONES(1, 2, 9, 9), 3, 2, 1), 0),
+        (torch.add, (ONES(4, 1), ONES(1, 5)), 0),
+        (torch.mul, (ONES(4, 3).half(), 2), 0),
+        (functional.layer_norm, (ONES(3, 8), [8], ONES(8), ONES(8)), 0),
+    ],
+)
+def test_costs_from_shapes(fn, arguments, flops):
+    [launch] = anatomy(fn, *arguments).launches
+    tensors = [argument for argument in (*arguments, fn(*arguments)) if isinstance(argument, torch.Tensor)]
+    assert (launch.cost.flops, launch.cost.bytes) == (flops, sum(tensor.nbytes for tensor in tensors))
+
+
+@pytest.mark.parametrize(
+    ("fn", "arguments"),
+    [
+        (functional.embedding, (torch.tensor([1, 1]), ONES(3, 4))),
+        (functional.conv_transpose1d, (ONES(1, 2, 5), ONES(2, 2, 3))),
+        (functional.scaled_dot_product_attention, (*[ONES(1, 1, 4, 8)] * 3, ONES(4, 4))),
+        (torch.sort, (ONES(9),)),
+    ],
+)
+def test_no_cost_where_shapes_do_not_determine_it(fn, arguments):
+    assert [launch.cost for launch in anatomy(fn, *arguments).launches] == [None]
+
+
+def test_peak_memory_is_what_is_alive_at_once():
+    assert anatomy(lambda x: x.sin().cos().exp().tan(), ONES(1000)).peak_allocated_bytes == 8000
+
+
+def tally_of(*calls):
+    tally = Tally()
+    for kernels in calls:
+        events = [kernel(number + 1, 100 * number, time_us, name) for number, (name, time_us) in enumerate(kernels)]
+        tally.add_calls([Call(None, trace_of(*events).device_work)], None)
+    return tally
+
+
+def test_an_operator_is_rated_over_all_its_kernels_and_only_under_a_known_roof():
+    product, pointwise = Cost(10**6, 1000, "float32"), Cost(0, 10**5, "float32")
+    launches = [
+        Launch("gemm", "mm", 1, "fc", product),
+        Launch("reduce", "mm", 1, "fc", product),
+        Launch("add", "add", 2, None, pointwise),
+    ]
+    tally = tally_of(*[[("gemm", 8), ("reduce", 2), ("add", 4)]] * 3)
+    for reads_memory, add_share in ((True, {"roofline_pct": 25}), (False, {})):
+        gemm, add, reduce = labelled_kernels(tally, launches, Roofs(100, {"float32": 200}, lambda _, r=reads_memory: r))
+        assert (gemm.count, gemm.module, gemm.metrics["gflop_s"], gemm.metrics["roofline_pct"]) == (3, "fc", 100, 50)
+        assert (reduce.metrics, add.metrics) == ({}, {"bytes": 10**5, "bandwidth_gb_s": 25, **add_share})
+
+
+def test_calls_that_differ_get_labels_but_no_rates():
+    launches = [Launch("gemm", "mm", 1, "fc", Cost(10**6, 1000, "float32"))]
+    [row] = labelled_kernels(tally_of([("gemm", 8)], [("gemm", 8)] * 2), launches, Roofs(100, {"float32": 200}, bool))
+    assert (row.count, row.module, row.metrics) == (3, "fc", {})
+
+
+def test_own_model_with_verdict_and_trace(cli):
+    output = cli(f"model {QUICK} --batch-size 512 --export-trace", f"{EXAMPLE}:classifier").out
+    for expected in ("own_model.py:classifier, batch 512, fp32", "peak memory", "first call", "traces/model-"):
+        assert expected in output
+    assert "aunch-bound" in output
+
+
+def test_inductors_kernels_are_counted_and_hidden_ones_never_read_as_fast(result):
+    measured = result("--compile --batch-size 512", f"{EXAMPLE}:classifier")
+    assert measured["metrics"]["compile_ms"] > measured["metrics"]["wall_time_us"] / 1e3
+    assert any("cpp_fused" in row["name"] for row in measured["kernels"])
+
+    matrix = ONES(64, 64)
+    compiled = torch.compile(lambda: (matrix @ matrix).sin().cos())
+    compiled()
+    hidden = kbench.measure(compiled, warmup_ms=1, iters=4)
+    assert (hidden.kernel_time_us, hidden.warnings[0].code) == (None, "hidden_kernels")
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"), [("distilbert/distilgpt2 --seq-len 8", 81_912_576), ("microsoft/resnet-50", 25_557_032)]
+)
+def test_hugging_face_models(result, name, weights):
+    pytest.importorskip("transformers")
+    measured = result(f"hf:{name} --iters 2")
+    assert measured["params"]["model"] == f"hf:{name.split()[0]}"
+    assert measured["metrics"]["weight_bytes"] == pytest.approx(4 * weights, rel=0.01)
+
+
+def test_code_that_comes_with_a_model_never_runs(cli):
+    pytest.importorskip("transformers")
+    Path("remote").mkdir()
+    Path("remote/config.json").write_text('{"model_type": "mine", "auto_map": {"AutoConfig": "code.Config"}}')
+    Path("remote/code.py").write_text("open('ran', 'w')")
+    assert "loading hf:remote failed" in cli("model hf:remote", status=1).err
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("body", "flags", "status", "cause"),
+    [
+        ("raise OSError('no weights')", "", 1, "loading m.py:make failed: OSError: no weights"),
+        ("return torch.nn.Linear(2, 2), torch.ones(1, 3)", "", 1, "running m.py:make failed: RuntimeError: mat1"),
+        ("return torch.nn.Upsample(10**14), torch.ones(1, 1, 1)", "", 1, "ran out of memory"),
+        ("return torch.nn.ReLU()", "", 2, "must return"),
+        ("return torch.nn.ReLU(), torch.ones(1)", "--batch-size 8", 2, "no parameter batch_size"),
+        ("return (", "", 2, "SyntaxError"),
+    ],
+)
+def test_failing_model_gets_one_line_with_its_cause(cli, body, flags, status, cause):
+    Path("m.py").write_text(f"import torch\ndef make():\n    {body}\n")
+    message = cli(f"model m.py:make {QUICK} {flags}", status=status).err
+    assert (cause in message, message.count("\n")) == (True, 1), message
+
+
+def test_inputs_by_keyword(result):
+    Path("m.py").write_text(
+        "import torch\ndef make():\n    return torch.nn.Linear(2, 2), {'input': torch.ones(7, 2)}\n"
+    )
+    assert result("m.py:make --dtype bf16")["params"] == {"model": "m.py:make", "batch_size": 7, "dtype": "bf16"}
+
+
+@pytest.mark.parametrize(("line", "cause"), [("resnet", "none of mlp"), ("mlp --seq-len 4", "takes no sequence")])
+def test_bad_name_or_size(cli, line, cause):
+    assert cause in cli(f"model {line}", status=2).err
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("line", ["resnet18", "dlrm --cuda-graph", "transformer --compile --dtype bf16"])
+def test_on_a_gpu(result, line):
+    measured = result(f"{line} --device cuda")
+    assert any(row.get("operator") for row in measured["kernels"])
+    assert measured["metrics"]["peak_memory_bytes"] > measured["metrics"]["weight_bytes"]
