@@ -86,7 +86,9 @@ def emit_prefetch(builder: ir.IRBuilder, address: ir.Value, offset_bytes: int = 
     """A hint, which never faults, whatever the address."""
     pointer = pointer_to(builder, ir.IntType(8), address, offset_bytes)
     hints = map(_I32, (_READ, _KEEP_IN_ALL_CACHES, _DATA_CACHE))
-    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, *hints)
+    call = call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, *hints)
+    # This keeps LLVM from unrolling the loop, which would spill the sums and add branches to short bags.
+    call.attributes.add("convergent")
 
 
 prefetch = instruction(types.void, types.int64)(emit_prefetch)

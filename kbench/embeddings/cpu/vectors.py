@@ -98,6 +98,10 @@ class Decoder:
         else:
             words = load(builder, ir.IntType(self._word_bits), self._words, row, self._offset_bytes)
             widened = builder.zext(words, ir.VectorType(_I32, self._words))
+            # Without the fence LLVM masks first, and then widens once for each code rather than once a word.
+            floats = builder.bitcast(widened, ir.VectorType(F32, self._words))
+            fenced = call_llvm(builder, f"llvm.arithmetic.fence.v{self._words}f32", floats.type, floats)
+            widened = builder.bitcast(fenced, widened.type)
             copies = shuffled(builder, widened, [lane % self._words for lane in range(self._lanes)])
         masks = [((1 << self._format.bits) - 1) << shift for shift in self._shifts]
         return builder.uitofp(builder.and_(copies, constant(_I32, masks)), self._floats)
