@@ -3,8 +3,10 @@
 import functools
 import re
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import msgspec
 
@@ -54,12 +56,12 @@ class RangeIndex:
     def __init__(self, ranges: Sequence[Event], any_thread: bool = True) -> None:
         """`ranges` are in order of start, and do not nest within a thread."""
         self._ranges = ranges
-        self._threads: dict[int | str | None, tuple[list[int], list[int]]] = {}
+        numbers_of: dict[int | str | None, list[int]] = defaultdict(list)
         for number, event in enumerate(ranges):
-            for thread in (event.tid, None) if any_thread else (event.tid,):
-                starts, numbers = self._threads.setdefault(thread, ([], []))
-                starts.append(event.start_ns)
-                numbers.append(number)
+            numbers_of[event.tid].append(number)
+        if any_thread:
+            numbers_of[None] = list(range(len(ranges)))
+        self._threads = {tid: ([ranges[n].start_ns for n in numbers], numbers) for tid, numbers in numbers_of.items()}
 
     def number_of(self, event: Event) -> int | None:
         for thread in (event.tid, None):
@@ -143,7 +145,8 @@ def union_ns(events: Iterable[Event]) -> int:
     """The time during which at least one of `events` ran."""
     total_ns = 0
     covered_to_ns = None
-    for start_ns, end_ns in sorted([(event.start_ns, event.end_ns) for event in events]):
+    for event in sorted(events, key=attrgetter("start_ns")):
+        start_ns, end_ns = event.start_ns, event.end_ns
         if covered_to_ns is None or start_ns > covered_to_ns:
             covered_to_ns = start_ns
         if end_ns > covered_to_ns:
@@ -153,7 +156,7 @@ def union_ns(events: Iterable[Event]) -> int:
 
 
 def span_ns(events: Sequence[Event]) -> int:
-    return max(e.end_ns for e in events) - min(e.start_ns for e in events) if events else 0
+    return max(map(attrgetter("end_ns"), events), default=0) - min(map(attrgetter("start_ns"), events), default=0)
 
 
 def _empty_calls(ranges: Iterable[Event]) -> tuple[list[Call], RangeIndex]:

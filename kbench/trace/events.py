@@ -1,8 +1,10 @@
 """The events of a trace, sorted into the kinds that the analysis tells apart."""
 
+import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -35,11 +37,10 @@ class Args(msgspec.Struct, frozen=True, gc=False):
     # Any, because events of other kinds use these keys for values of other types.
     correlation: Any = None
     device: Any = None
-    stream: Any = None
 
 
 class Event(msgspec.Struct, gc=False):
-    """A complete ("X") event. The reader fills in the times in whole nanoseconds."""
+    """A complete ("X") event. The reader fills in the fields after `args`."""
 
     name: str = ""
     cat: str = ""
@@ -48,19 +49,15 @@ class Event(msgspec.Struct, gc=False):
     tid: int | str = 0
     ts: int | float = 0
     dur: int | float = 0
-    args: Args | None = None
+    args: Args = Args()
     start_ns: int = 0
     end_ns: int = 0
     position: int = 0  # in the file's list of events
+    correlation: Any = None  # joins device work to the API call that launched it
 
     @property
     def duration_ns(self) -> int:
         return self.end_ns - self.start_ns
-
-    @property
-    def correlation(self) -> Any:
-        """The id that joins device work to the API call that launched it."""
-        return self.args.correlation if self.args else None
 
 
 @dataclass
@@ -73,7 +70,8 @@ class Trace:
 
 def by_start(events: Iterable[Event]) -> list[Event]:
     """In order of time, a parent before the children that start with it."""
-    return sorted(events, key=lambda event: (event.start_ns, -event.end_ns))
+    # Two stable sorts on plain keys take half the time of one on tuples.
+    return sorted(sorted(events, key=attrgetter("end_ns"), reverse=True), key=attrgetter("start_ns"))
 
 
 def is_graph_launch(api_call: Event) -> bool:
@@ -81,7 +79,12 @@ def is_graph_launch(api_call: Event) -> bool:
 
 
 def is_launch(api_call: Event) -> bool:
-    return _KERNEL_LAUNCH.match(api_call.name) is not None or is_graph_launch(api_call)
+    return _is_launch_name(api_call.name)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_launch_name(name: str) -> bool:
+    return bool(_KERNEL_LAUNCH.match(name) or _GRAPH_LAUNCH.match(name))
 
 
 def is_copy(api_call: Event) -> bool:

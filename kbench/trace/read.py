@@ -2,25 +2,34 @@
 
 import codecs
 import gzip
+import mmap
 import re
 import zlib
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, BinaryIO, Generic, TypeVar
 
 import msgspec
 
 from kbench.errors import BadInputError
 from kbench.files import PathLike
 from kbench.results.units import bytes_text
+from kbench.trace.attribute import is_operator_name
 from kbench.trace.events import ANNOTATION, API_CALL, CATEGORIES, OPERATOR, Event, Trace
 from kbench.trace.repair import repaired
 
 MAX_TRACE_BYTES = 4_000_000_000
 _CHUNK_BYTES = 1 << 22
+_PRODUCT_EXACT_BELOW_US = 2e12  # from here on, scaling a float64 to nanoseconds could round wrongly
 _FLOAT_EXACT_BELOW_US = float(1 << 43)  # from here on a float64 cannot tell nanoseconds apart
+_NEVER_LAUNCH = tuple(
+    runtime + family
+    for runtime in ("cuda", "hip")
+    for family in ("Event", "StreamIs", "StreamGet", "StreamWaitEvent", "Get", "DeviceGet", "Func", "Occupancy", "Peek")
+)
 _FIRST_CHARACTER = re.compile(rb"\s*(.?)", re.DOTALL)
 
+Content = bytes | memoryview
 EventType = TypeVar("EventType")
 
 
@@ -39,58 +48,82 @@ class _ExactStart(msgspec.Struct, gc=False):
     ts: Decimal = Decimal(0)
 
 
-def read_trace(path: PathLike) -> Trace:
-    return parse_trace(read_trace_bytes(path), str(path))
+def read_trace(path: PathLike, brief: bool = False) -> Trace:
+    return parse_trace(read_trace_bytes(path), str(path), brief)
 
 
-def read_trace_bytes(path: PathLike) -> bytearray:
+def read_trace_bytes(path: PathLike) -> Content:
     """The file's JSON, unpacked if its name ends in .gz."""
-    content = bytearray()
-    packed = str(path).lower().endswith(".gz")
     try:
-        _check_size(path, Path(path).stat().st_size)
-        with gzip.open(path) if packed else Path(path).open("rb") as file:
-            while chunk := file.read(_CHUNK_BYTES):
-                content += chunk
-                if len(content) == len(chunk):
-                    content = content.removeprefix(codecs.BOM_UTF8)
-                    _opening_bracket(content, str(path))  # spares unpacking the rest of a wrong file
-                _check_size(path, len(content))
+        size_bytes = Path(path).stat().st_size
+        _check_size(path, size_bytes)
+        with Path(path).open("rb") as file:
+            if str(path).lower().endswith(".gz"):
+                content = memoryview(_unpacked(file, path))
+            elif size_bytes:
+                content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            else:  # empty, or a pipe
+                content = memoryview(file.read(MAX_TRACE_BYTES) if Path(path).is_fifo() else b"")
     except EOFError as error:
         raise BadInputError(f"{path} is truncated: its gzip stream ends early; copy it again") from error
     except (gzip.BadGzipFile, zlib.error) as error:
         raise BadInputError(f"{path} is named .gz but does not unpack: {error}") from error
     except OSError as error:
         raise BadInputError(f"cannot read {path}: {error.strerror}") from error
+    return _without_bom(content)
+
+
+def _unpacked(file: BinaryIO, path: PathLike) -> bytearray:
+    with gzip.open(file) as packed:
+        content = bytearray(packed.read(_CHUNK_BYTES))
+        _opening_bracket(_without_bom(bytes(content)), str(path))  # spares unpacking the rest of a wrong file
+        while chunk := packed.read(_CHUNK_BYTES):
+            content += chunk
+            _check_size(path, len(content))
     return content
 
 
-def parse_trace(content: bytes | bytearray, source: str) -> Trace:
+def _without_bom(content: Content) -> Content:
+    return content[len(codecs.BOM_UTF8) :] if content[: len(codecs.BOM_UTF8)] == codecs.BOM_UTF8 else content
+
+
+def parse_trace(content: Content, source: str, brief: bool = False) -> Trace:
+    """A `brief` trace may lack nested operators and API calls that launch nothing, which are most of the events."""
     document = _decode(content, Event, source)
-    devices = document.device_properties or document.compute_properties
-    trace = Trace(device_names={device.id: device.name for device in devices})
-    list_for = {OPERATOR: trace.host_ranges, ANNOTATION: trace.host_ranges, API_CALL: trace.api_calls}
+    trace = Trace(device_names={d.id: d.name for d in document.device_properties or document.compute_properties})
     exact_starts: list[_ExactStart] = []
+    outer_tid, outer_start_us, outer_end_us = None, 0.0, 0.0
     for position, event in enumerate(document.trace_events):
-        category = CATEGORIES.get(event.cat)
-        if category is None or event.ph != "X":
+        kind = CATEGORIES.get(event.cat)
+        if kind is None or event.ph != "X":
             continue
         start_us = event.ts
-        if start_us < _FLOAT_EXACT_BELOW_US or isinstance(start_us, int):
-            whole_us = int(start_us)  # scaled apart from the fraction, which would be rounded twice
-            start_ns = whole_us * 1000 + round((start_us - whole_us) * 1000)
+        if kind is OPERATOR or kind is ANNOTATION:
+            if brief and kind is OPERATOR:
+                if outer_start_us < start_us and start_us + event.dur < outer_end_us and event.tid == outer_tid:
+                    continue
+                if is_operator_name(event.name):
+                    outer_tid, outer_start_us, outer_end_us = event.tid, start_us, start_us + event.dur
+            trace.host_ranges.append(event)
+        elif kind is API_CALL:
+            if brief and event.name.startswith(_NEVER_LAUNCH):
+                continue
+            trace.api_calls.append(event)
+        else:
+            trace.device_work.append(event)
+        if start_us < _PRODUCT_EXACT_BELOW_US or isinstance(start_us, int):
+            start_ns = round(start_us * 1000)
+        elif start_us < _FLOAT_EXACT_BELOW_US:
+            start_ns = int(start_us) * 1000 + round(start_us % 1 * 1000)
         else:
             exact_starts = exact_starts or _decode(content, _ExactStart, source).trace_events
             start_ns = round(exact_starts[position].ts * 1000)
-        event.cat = category
-        event.position = position
-        event.start_ns = start_ns
-        event.end_ns = start_ns + round(event.dur * 1000)
-        list_for.get(category, trace.device_work).append(event)
+        event.cat, event.position, event.correlation = kind, position, event.args.correlation
+        event.start_ns, event.end_ns = start_ns, start_ns + round(event.dur * 1000)
     return trace
 
 
-def decode_json(content: bytes | bytearray, shape: Any) -> Any:
+def decode_json(content: Content, shape: Any) -> Any:
     """Decode a trace, mending it only if it does not parse as it is."""
     try:
         return msgspec.json.decode(content, type=shape)
@@ -102,7 +135,7 @@ def decode_json(content: bytes | bytearray, shape: Any) -> Any:
         return msgspec.json.decode(repaired(content), type=shape)
 
 
-def _decode(content: bytes | bytearray, event_type: Any, source: str) -> _Document:
+def _decode(content: Content, event_type: Any, source: str) -> _Document:
     try:
         if _opening_bracket(content, source) == b"[":
             return _Document(decode_json(content, list[event_type]))
@@ -122,7 +155,7 @@ def _is_truncation(error: Exception) -> bool:
     return "truncated" in str(error)
 
 
-def _opening_bracket(content: bytes | bytearray, source: str) -> bytes:
+def _opening_bracket(content: Content, source: str) -> bytes:
     match = _FIRST_CHARACTER.match(content)
     first = bytes(match[1]) if match else b""
     if not first:

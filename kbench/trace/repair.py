@@ -10,9 +10,9 @@ _MISSING_VALUE = re.compile(r'(?<=[^\\]": )(?:N/A|-?nan|-?inf)?(?=\s*[,}])')
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f]")
 
 
-def repaired(content: bytes | bytearray) -> str:
+def repaired(content: bytes | memoryview) -> str:
     """`content` with stray bytes replaced, names escaped and missing values made null."""
-    text = _NAME.sub(_escaped, content.decode(errors="replace"))
+    text = _NAME.sub(_escaped, str(content, errors="replace"))
     # Between values a space serves as well as a line break, and inside a string only the space is legal.
     return _CONTROL_CHARACTER.sub(" ", _MISSING_VALUE.sub("null", text))
 

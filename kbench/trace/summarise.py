@@ -1,8 +1,11 @@
 """Totals over the events of a trace."""
 
+import functools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from kbench.results.result import Kernel
@@ -30,14 +33,16 @@ def profiler_steps(trace: Trace) -> list[Event]:
 def device_totals(trace: Trace, work: Sequence[Event] | None = None, on_gpu: bool = True) -> dict[str, float]:
     """Counts and times of `work`; by default, of all GPU work."""
     work = trace.device_work if work is None else work
-    kernels = [event for event in work if event.cat in (KERNEL, OPERATOR)]
-    launched = {api_call.correlation for api_call in trace.api_calls} - {None}
+    by_kind = _grouped(work, attrgetter("cat"))
+    kernels = by_kind[KERNEL] + by_kind[OPERATOR]
+    launched = {api_call.correlation for api_call in trace.api_calls}
+    launched.discard(None)
     return {
         "kernel_count": len(kernels),
         "kernel_total_us": total_us(kernels),
         "kernel_busy_us": union_ns(kernels) / 1e3,
-        "memcpy_total_us": total_us(event for event in work if event.cat == MEMCPY),
-        "memset_total_us": total_us(event for event in work if event.cat == MEMSET),
+        "memcpy_total_us": total_us(by_kind[MEMCPY]),
+        "memset_total_us": total_us(by_kind[MEMSET]),
         "kernels_without_launch": sum(event.correlation not in launched for event in kernels) if on_gpu else 0,
     }
 
@@ -46,13 +51,7 @@ def device_uses(
     chosen: Sequence[Event], all_work: Sequence[Event], gpu_names: Mapping[int, str] | None
 ) -> list[DeviceUse]:
     """With no `gpu_names`, the work is the CPU's."""
-
-    def by_device(events: Sequence[Event]) -> dict[Any, list[Event]]:
-        groups: dict[Any, list[Event]] = {}
-        for event in events:
-            groups.setdefault(None if gpu_names is None else event.args and event.args.device, []).append(event)
-        return groups
-
+    by_device = functools.partial(_grouped, key=attrgetter("cat" if gpu_names is None else "args.device"))
     everything = by_device(all_work)
     # The id of the device that ran need not be among those listed.
     only_name = next(iter(names)) if len(names := set((gpu_names or {}).values())) == 1 else ""
@@ -74,6 +73,13 @@ def device_uses(
             )
         )
     return sorted(uses, key=lambda use: (len(use.label), use.label))
+
+
+def _grouped(events: Iterable[Event], key: Callable[[Event], Any]) -> defaultdict[Any, list[Event]]:
+    groups = defaultdict(list)
+    for event in events:
+        groups[key(event)].append(event)
+    return groups
 
 
 def total_us(events: Iterable[Event]) -> float:

@@ -37,7 +37,7 @@ def survey(
     call_bytes: int | None = None,
 ) -> list[Survey]:
     """One survey, or one a case if kbench recorded the trace."""
-    trace = read_trace(path)
+    trace = read_trace(path, brief=range_name is None)
     on_gpu = bool(trace.device_work)
     if not on_gpu and (launches := sum(map(is_launch, trace.api_calls))):
         raise BadInputError(
@@ -53,6 +53,7 @@ def survey(
         if not matching:
             raise BadInputError(f"--kernel matches nothing in {path}; its kernels are:{_listed(all_work)}")
         work = [event for event in all_work if event.name in matching]
+    recorded = {event.correlation for event in trace.device_work}
     chosen = replace(trace, device_work=work) if on_gpu else trace
     devices = device_uses(work, all_work, trace.device_names if on_gpu else None)
     totals = device_totals(trace, work, on_gpu)
@@ -68,7 +69,7 @@ def survey(
             metrics=totals | {"idle_us": sum(device.idle_us for device in devices)},
             samples={"kernel_time_us": [call.busy_ns / 1e3 for call in calls]},
             method={"timer": "recorded"},
-            warnings=_lost_kernels(trace, calls) if on_gpu else [],
+            warnings=_lost_kernels(recorded, calls) if on_gpu else [],
             environment=environment,
         )
         called = [event for call in calls for event in call.work]
@@ -113,8 +114,7 @@ def _add_call_metrics(result: Result, calls: Sequence[Call], call_bytes: int | N
         )
 
 
-def _lost_kernels(trace: Trace, calls: Sequence[Call]) -> list[Notice]:
-    recorded = {event.correlation for event in trace.device_work}
+def _lost_kernels(recorded: set[int], calls: Sequence[Call]) -> list[Notice]:
     silent = [sum(a.correlation not in recorded and is_launch(a) for a in call.api_calls) for call in calls]
     if 2 * sum(map(bool, silent)) < len(calls) or not any(silent):  # the median stands on whole calls
         return []
