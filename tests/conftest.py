@@ -1,7 +1,10 @@
+import http.server
 import json
 import os
 import subprocess
 import sys
+import threading
+import types
 from pathlib import Path
 
 import pytest
@@ -66,3 +69,54 @@ def cli(tmp_path, monkeypatch, capfd):
         return captured
 
     return run
+
+
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    """A git repository in the working folder."""
+    from kbench.git import git
+
+    monkeypatch.chdir(tmp_path)
+    git("init", "--quiet")
+
+    def commit(files, message="change"):
+        for name, content in files.items():
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).write_text(content)
+        git("add", *files)
+        git("-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "--quiet", "-m", message)
+        return git("rev-parse", "HEAD")
+
+    return types.SimpleNamespace(commit=commit)
+
+
+@pytest.fixture
+def web_server():
+    """Starts a server on loopback that keeps each JSON body, and answers with the status that a function gives."""
+    servers = []
+
+    def start(status_for):
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def do_POST(self):
+                server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+                self.send_response(status_for(server.bodies[-1]))
+                self.send_header("Location", f"{server.url}/elsewhere")
+                self.end_headers()
+
+            def do_GET(self):
+                server.bodies.append("followed a redirect")
+                self.send_error(404)
+
+            def log_message(self, *_):
+                pass
+
+        server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        server.bodies, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        servers.append(server)
+        return server
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()

@@ -1,44 +1,62 @@
-"""Where the results of a measuring command go."""
+"""Where a command's output goes."""
 
 import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import click
+import msgspec
 
 from kbench.cli.values import options
-from kbench.files import check_writable
-from kbench.results.files import encode_results, write_results
+from kbench.errors import BadInputError
+from kbench.files import check_writable, write_whole
+from kbench.results.files import encode_results
 from kbench.results.result import Result
+from kbench.results.store import add_to_store, default_store, hand_to_collector
 from kbench.results.text import render, warning_lines
 
 STANDARD_OUTPUT = "-"
 
 markdown_option = click.option("--markdown", is_flag=True, help="Print Markdown, for a pull request.")
-json_option = click.option(
-    "--json", "json_path", metavar="FILE", help="Write the results as JSON; - for standard output."
-)
-output_options = options(json_option, markdown_option)
+json_option = click.option("--json", "json_path", metavar="FILE", help="Write JSON too; - for standard output.")
+save_option = click.option("--save", is_flag=True, help="Add the run to the store: .kbench, or KBENCH_STORE.")
+output_options = options(json_option, save_option, markdown_option)
 
 
 @dataclass(frozen=True)
 class Output:
     json_path: str | None
-    markdown: bool
+    markdown: bool = False
+    save: bool = False
 
     @classmethod
-    def take_from(cls, given: dict[str, Any]) -> "Output":
-        output = cls(given.pop("json_path"), given.pop("markdown"))
-        if output.json_path not in (None, STANDARD_OUTPUT):
-            check_writable(output.json_path or "", "--json")
+    def take_from(cls, given: dict[str, Any], inputs: Sequence[Path] = ()) -> "Output":
+        """Removes the output options from `given`, and checks that they can be honoured."""
+        output = cls(given.pop("json_path"), given.pop("markdown", False), given.pop("save", False))
+        if output.json_path is not None:
+            check_output_path(output.json_path, "--json", inputs)
+        if output.save:
+            check_writable(default_store() / "run.json", "--save")
         return output
 
     def say(self, text: str) -> None:
         """Text for people, which gives way to JSON on standard output."""
         click.echo(text, err=self.json_path == STANDARD_OUTPUT)
+
+    def emit(self, text: str, as_json: Callable[[], Any]) -> None:
+        """`as_json` gives the file's bytes, or a value to encode."""
+        try:
+            if self.json_path:
+                content = as_json()
+                write_output(
+                    self.json_path, content if isinstance(content, bytes) else msgspec.json.encode(content) + b"\n"
+                )
+        finally:  # a full disk must not cost the user the figures too
+            self.say(text)
 
     def deliver(
         self,
@@ -49,18 +67,31 @@ class Output:
         """Run `measure`, then store and print its results. Exits with 1 if any of them is a failure."""
         with _stdout_to_stderr():  # whatever users' code prints is no part of the results
             results = measure()
+        sections = ([render(results, self.markdown)] if with_table else []) + (details(results) if details else [])
         try:
-            if self.json_path and self.json_path != STANDARD_OUTPUT:
-                write_results(self.json_path, results)
-        finally:  # a full disk must not cost the user the figures too
-            sections = ([render(results, self.markdown)] if with_table else []) + (details(results) if details else [])
-            self.say("\n\n".join(sections))
-        if self.json_path == STANDARD_OUTPUT:
-            click.echo(encode_results(results), nl=False)
+            hand_to_collector(results)
+            if self.save:
+                note(f"saved as {add_to_store(default_store(), results)}")
+        finally:
+            self.emit("\n\n".join(sections), lambda: encode_results(results))
         for line in warning_lines(results):
             click.echo(line, err=True)
         if any(result.error for result in results):
             click.get_current_context().exit(1)
+
+
+def check_output_path(path: str, option: str, inputs: Sequence[Path] = ()) -> None:
+    if path != STANDARD_OUTPUT:
+        check_writable(path, option)
+        if Path(path).resolve() in {file.resolve() for file in inputs}:
+            raise BadInputError(f"{option} {path} would overwrite an input")
+
+
+def write_output(path: str, content: bytes) -> None:
+    if path == STANDARD_OUTPUT:
+        click.echo(content, nl=False)
+    else:
+        write_whole(path, content)
 
 
 def note(message: str) -> None:

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import importlib
+import signal
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -19,6 +20,10 @@ COMMANDS = {
     "embeddings": "Time table-batched embedding kernels.",
     "model": "Time the kernels of a model's forward pass.",
     "trace": "Show the kernel table of any Kineto trace.",
+    "compare": "Compare two results, or two folders of runs.",
+    "ab": "Compare two commands or commits, in pairs of fresh processes.",
+    "bisect": "Find the commit that slowed a case.",
+    "history": "Show cases over commits, and find where they changed.",
     "doctor": "Test whether the timer can be trusted on this machine.",
 }
 
@@ -55,6 +60,9 @@ def main(*command: str, arguments: Sequence[str] | None = None) -> NoReturn:
         # Collecting while torch imports, and again as Python exits, takes a quarter of a short command.
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)
+        for ending in (signal.SIGTERM, signal.SIGHUP):  # clean up as on Ctrl-C, unless told to ignore them
+            if signal.getsignal(ending) == signal.SIG_DFL:
+                signal.signal(ending, lambda number, _: sys.exit(128 + number))
     try:
         line = [*command, *(sys.argv[1:] if arguments is None else arguments)]
         sys.exit(root.main(line, "kbench", standalone_mode=False, **CONTEXT_SETTINGS) or 0)

@@ -32,11 +32,9 @@ from kbench.trace.text import survey_text
 @markdown_option
 def command(files: Sequence[Path], diff: bool, show: bool, top: int, kernel: str | None, **given: Any) -> None:
     """The kernel table of Kineto traces (.json or .json.gz), whoever recorded them."""
-    output = Output.take_from(given)
+    output = Output.take_from(given, inputs=files)
     if (diff or show) and (len(files) != 1 + diff or (diff and show)):
         raise BadInputError("--diff takes two files, and --open one")
-    if output.json_path and any(Path(output.json_path).resolve() == file.resolve() for file in files):
-        raise BadInputError(f"--json {output.json_path} would overwrite the trace")
     try:
         pattern = re.compile(kernel) if kernel else None
     except re.error as error:

@@ -5,7 +5,6 @@ import functools
 import os
 import platform
 import re
-import subprocess
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import msgspec
 
 import kbench
+from kbench.git import GitError, git
 
 
 class Environment(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -57,12 +57,9 @@ def usable_cpu_count() -> int:
 
 @functools.cache  # the code that this process runs was loaded once, too
 def _git_state(folder: Path) -> dict[str, Any]:
-    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
     try:
-        status = subprocess.run(
-            command, cwd=folder, capture_output=True, text=True, errors="replace", check=True, timeout=10
-        ).stdout
-    except (OSError, subprocess.SubprocessError):
+        status = git("status", "--porcelain=v2", "--branch", "--untracked-files=no", folder=folder)
+    except GitError:
         return {}
     # git puts "(initial)" and "(detached)" where there is no commit or no branch.
     headers = dict(re.findall(r"^# branch\.(oid|head) ([^(].*)$", status, re.MULTILINE))

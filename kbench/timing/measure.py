@@ -8,6 +8,7 @@ import msgspec
 
 from kbench.errors import BadInputError
 from kbench.results.result import Params, Result, Results
+from kbench.results.store import hand_to_collector
 from kbench.timing.case import Arguments, Case
 from kbench.timing.session import measure_cases
 from kbench.timing.settings import Settings
@@ -50,7 +51,9 @@ def measure_all(
         Case(name=str(name), fn=fn, inputs=rotation, setup=setup, bytes=bytes, flops=flops, params=_plain(params))
         for name, fn in functions.items()
     ]
-    return Results(zip(functions, measure_cases(cases, Settings(**settings)), strict=True))
+    results = measure_cases(cases, Settings(**settings))
+    hand_to_collector(results)
+    return Results(zip(functions, results, strict=True))
 
 
 def _plain(params: Params | None) -> Params:

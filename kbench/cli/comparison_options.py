@@ -1,0 +1,68 @@
+"""What `compare`, `ab`, `bisect` and `history` share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kbench.cli.output import Output, note
+from kbench.cli.values import Finite, options
+from kbench.errors import BadInputError, KbenchError
+from kbench.results.compare import Comparison
+from kbench.results.compare_text import comparison_json, comparison_text
+from kbench.results.result import Result
+from kbench.results.sources import load_results
+from kbench.results.store import default_store
+from kbench.results.tables import plain
+from kbench.runs.ab import LEAST_PAIRS, Plan
+
+RESULTS_PATH = click.Path(exists=True, path_type=Path)
+
+
+class Percent(Finite):
+    """Gives a share. The sign is required, since a bare 0.05 could mean 5% or 0.05%."""
+
+    name = "percent"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        if not str(value).strip().endswith("%"):
+            self.fail(f"write {value} with a percent sign, as in 2.5%.", param, ctx)
+        return super().convert(str(value).strip()[:-1], param, ctx) / 100
+
+
+metric_option = click.option(
+    "--metric", "metrics", multiple=True, help="A metric to judge; may be repeated.  [default: each case's main ones]"
+)
+gate_option = click.option(
+    "--fail-above", type=Percent(min=0), help="Exit with 1 if a case is slower by more, as in 2.5%."
+)
+plan_options = options(
+    metric_option,
+    click.option("--detect", type=Percent(min=1.5), default="5%", help="Run pairs enough to find a change this small."),
+    click.option(
+        "--max-pairs", type=click.IntRange(min=2 * LEAST_PAIRS), default=Plan.max_pairs, help="For one comparison."
+    ),
+    click.option("--budget-s", type=Finite(min=0), default=Plan.budget_s, help="Time for one comparison."),
+    click.option("--timeout-s", type=Finite(min=0, min_open=True), default=3600, help="For one run of the command."),
+)
+
+
+def take_plan(given: dict[str, Any]) -> Plan:
+    return Plan(**{name: given.pop(name) for name in ("metrics", "detect", "max_pairs", "budget_s")})
+
+
+def load(paths: Sequence[Path], keep_samples: bool = True) -> list[Result]:
+    """From `paths`, or else from the store. A bad file inside a folder is named and skipped."""
+    if not paths and not default_store().is_dir():
+        raise BadInputError(f"there is no store at {default_store()}: measure with --save, or name result files")
+    return load_results(paths or [default_store()], lambda problem: note(f"skipped: {plain(problem)}"), keep_samples)
+
+
+def deliver_comparison(comparison: Comparison, output: Output, fail_above: float | None, footer: str = "") -> None:
+    text = comparison_text(comparison, output.markdown)
+    output.emit(f"{text}\n\n{footer}" if footer else text, lambda: comparison_json(comparison))
+    for warning in comparison.warnings:
+        click.echo(f"warning: {plain(warning)}", err=True)
+    if fail_above is not None and (failure := comparison.gate_failure(fail_above)):
+        raise KbenchError(plain(failure))

@@ -1,0 +1,42 @@
+"""What a metric's name says about it."""
+
+import functools
+import re
+from collections.abc import Collection
+
+# What a case is judged by, unless the user names a metric.
+_HEADLINES = (
+    "kernel_time_us",
+    "total_bandwidth_gb_s",
+    "samples_per_s",
+    "latency_ms",
+    "ttft_ms",
+    "tpot_ms",
+    "output_tokens_per_s",
+)
+_HIGHER = re.compile(
+    r"per_s(ec(ond)?)?\b|/s(ec)?\b|gb_s\b|flop_s\b|[tg]flops|throughput|goodput|speedup|bandwidth|accuracy|compression"
+    r"|utili[sz]ation|\b(qps|fps|tps|ops)\b|_(qps|fps|tps)\b|peak_share|roofline|requests_ok"
+)
+_LOWER = re.compile(
+    r"[\W_](ns|us|ms|s|sec|seconds|mb|gb)\)?$|time|latency|duration|mem|bytes|instruction|overhead|failed"
+)
+
+
+@functools.cache
+def better_sign(metric: str) -> int:
+    """1 if more is better, -1 if less is, and 0 if the name does not say."""
+    name = metric.lower()
+    return 1 if _HIGHER.search(name) else -1 if _LOWER.search(name) else 0
+
+
+def headline_metrics(available: Collection[str]) -> list[str]:
+    chosen = [name for name in _HEADLINES if name in available]
+    if "wall_time_us" in available and "kernel_time_us" not in chosen:
+        return ["wall_time_us", *(name for name in chosen if name != "samples_per_s")]
+    return chosen or [name for name in available if not name.endswith("_interval_pct")]
+
+
+def interval_name(metric: str) -> str:
+    """The metric that holds this one's interval within a run."""
+    return f"{metric.removesuffix('_us').removesuffix('_ms')}_interval_pct"

@@ -1,0 +1,1 @@
+"""Measurements that take many processes: ab, bisect and sweeps."""

@@ -1,0 +1,93 @@
+"""Through real pytest runs."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import kbench
+
+pytest.importorskip("pytest_benchmark")
+
+SUITE = """
+import os
+import kbench.timing.tally
+from kbench.timing.cpu import Cpu
+from kbench.timing.selftest import spin_kernel, spin_on_host
+
+kbench.timing.tally._ABOVE_WALL_MARGIN = float("inf")  # the machine may be busy
+spin = spin_kernel(Cpu())
+
+def work(kernel_us):
+    spin_on_host(4000)
+    spin(kernel_us)
+    return "done"
+
+def test_spin(kernel_benchmark):
+    kernel_us = int(os.environ["KERNEL_US"])
+    assert kernel_benchmark(work, kernel_us, bytes=10**6, warmup_ms=1, iters=9, device="cpu") == "done"
+"""
+
+
+@pytest.fixture
+def run_pytest(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("test_it.py").write_text(SUITE)
+
+    def run(*arguments, kernel_us=500, status=0):
+        environment = {**os.environ, "KERNEL_US": str(kernel_us)}
+        done = subprocess.run(
+            [sys.executable, "-m", "pytest", *arguments], env=environment, capture_output=True, text=True, check=False
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    return run
+
+
+def test_save_compare_gate_histogram_and_trace_work_on_kernel_time(run_pytest, cli):
+    run_pytest(
+        "--benchmark-save=base",
+        "--benchmark-json=base.json",
+        "--benchmark-histogram=plot",
+        "--kbench-trace=t",
+        "--kbench-save",
+    )
+    saved = json.loads(Path("base.json").read_text())
+    [row] = saved["benchmarks"]
+    [ours] = kbench.read_results(next(Path(".kbench").iterdir()))
+    assert row["stats"]["data"] == [time_us / 1e6 for time_us in ours.samples["kernel_time_us"]]
+    assert 500e-6 <= row["stats"]["median"] < 4000e-6 < row["extra_info"]["wall_time_us"] / 1e6
+    assert (row["extra_info"]["bandwidth_gb_s"], bool(saved["machine_info"]["device"])) == (ours.bandwidth_gb_s, True)
+    assert (Path("plot.svg").exists(), len(list(Path("t").glob("*test_spin*.json")))) == (True, 1)
+
+    # Wall time grows by a third, so only a gate on kernel time trips.
+    gate = "--benchmark-compare", "--benchmark-compare-fail=median:90%"
+    assert "has regressed" in run_pytest(*gate, "--benchmark-save=new", kernel_us=2000, status=1)
+    table = subprocess.check_output([sys.executable, "-m", "pytest_benchmark", "compare"], text=True)
+    assert ("0001_base" in table, "0002_new" in table) == (True, True)
+    [compared] = json.loads(cli("compare --json - .kbench", next(Path(".benchmarks").rglob("0002*"))).out)["rows"]
+    assert (compared["metric"], compared["verdict"]) == ("kernel_time_us", "slower")
+
+
+def test_disabled_it_only_calls_and_loads_no_torch(run_pytest):
+    Path("test_it.py").write_text(
+        "import sys\ndef test_it(kernel_benchmark):\n    calls = []\n    kernel_benchmark(calls.append, 1, iters=5)\n"
+        "    assert calls == [1] and not {'torch', 'numba'} & set(sys.modules)\n"
+    )
+    assert "1 passed" in run_pytest("--benchmark-disable")
+
+
+def test_wall_time_is_never_passed_off_as_kernel_time(run_pytest):
+    Path("test_it.py").write_text(
+        "def test_kernel(kernel_benchmark):\n    kernel_benchmark(int, warmup_ms=1, iters=6)\n"
+        "def test_wall(kernel_benchmark):\n    kernel_benchmark(int, warmup_ms=1, iters=6, profile=False)\n"
+    )
+    output = run_pytest("--benchmark-json=r.json", status=1)
+    assert ("there is no kernel time" in output, "1 failed, 1 passed" in output) == (True, True)
+    assert [row["options"]["timer"] for row in json.loads(Path("r.json").read_text())["benchmarks"]] == [
+        "kbench wall time"
+    ]
