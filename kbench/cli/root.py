@@ -19,6 +19,7 @@ COMMANDS = {
     "embeddings": "Time table-batched embedding kernels.",
     "model": "Time the kernels of a model's forward pass.",
     "trace": "Show the kernel table of any Kineto trace.",
+    "llm": "Measure an LLM server: time to first token, time per token and throughput.",
     "doctor": "Test whether the timer can be trusted on this machine.",
 }
 

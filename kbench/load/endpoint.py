@@ -1,0 +1,80 @@
+"""Where the server is and how to speak to it. Its address and key stay out of every result."""
+
+import re
+from dataclasses import dataclass, field
+from urllib.parse import SplitResult, urlsplit
+
+from kbench.errors import BadInputError
+
+PROTOCOLS = {"openai": ("chat", "completions"), "triton": ("generate-stream", "generate", "grpc")}
+OPENAI_ROUTES = {"chat": "/chat/completions", "completions": "/completions"}
+_MESSAGE_CHARACTERS = 400
+_RESOLVED_ADDRESS = re.compile(r"ipv[46]:\S+:\d+")  # as gRPC writes it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Endpoint:
+    engine: str
+    protocol: str | None  # None: Triton over HTTP, streaming if the model can
+    base: SplitResult = field(repr=False)
+    api_key: str | None = field(default=None, repr=False)
+
+    def url(self, route: str) -> str:
+        return self.base._replace(path=self.base.path + route).geturl()
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+
+    def redact(self, message: str) -> str:
+        """A server's or library's message as one short line, without the key or the server's address."""
+        for secret in filter(None, [self.api_key, self.base.query]):
+            message = re.sub(_standing_alone(secret), "<hidden>", message)
+        message = _RESOLVED_ADDRESS.sub("<server>", message)
+        message = re.sub(_standing_alone(self.base.hostname or "") + r"(\]?:\d+)?", "<server>", message)
+        message = " ".join(message.split())
+        return message if len(message) <= _MESSAGE_CHARACTERS else message[:_MESSAGE_CHARACTERS] + "..."
+
+
+def parse_endpoint(url: str, engine: str, protocol: str | None = None, api_key: str | None = None) -> Endpoint:
+    """Takes a bare host:port, a server's root, an API base or a whole OpenAI route. No message repeats the URL."""
+    base = _split(url.strip())
+    path, implied = base.path.rstrip("/"), None
+    if base.scheme.startswith("grpc"):
+        implied = "grpc"
+    elif engine == "openai":
+        implied = next((name for name, route in OPENAI_ROUTES.items() if path.endswith(route)), None)
+        path = path.removesuffix(OPENAI_ROUTES[implied]) if implied else path or "/v1"
+    else:
+        path = path.removesuffix("/v2")
+    if implied and protocol and implied != protocol:
+        raise BadInputError(f"the URL is one for {implied}, but --protocol is {protocol}")
+    protocol = protocol or implied or ("chat" if engine == "openai" else None)
+    if protocol and protocol not in PROTOCOLS[engine]:
+        raise BadInputError(f"the {engine} engine speaks {', '.join(PROTOCOLS[engine])}, and not {protocol}")
+    return Endpoint(engine=engine, protocol=protocol, base=base._replace(path=path), api_key=_checked_key(api_key))
+
+
+def _split(url: str) -> SplitResult:
+    try:
+        base = urlsplit(url if "://" in url else f"http://{url}")
+        usable = base.scheme in ("http", "https", "grpc", "grpcs") and base.hostname and base.port != 0
+    except ValueError:
+        usable = False
+    if not usable or " " in url:
+        raise BadInputError("the server's URL is not of the form http://HOST:PORT, https://HOST or grpc://HOST:PORT")
+    if "@" in base.netloc:
+        raise BadInputError("the server's URL holds a user name; give a key with --api-key or KBENCH_API_KEY")
+    return base
+
+
+def _checked_key(api_key: str | None) -> str | None:
+    api_key = (api_key or "").strip()
+    if not (api_key.isascii() and api_key.isprintable()):
+        raise BadInputError("the API key holds a line break or a character outside ASCII; copy it again")
+    return api_key or None
+
+
+def _standing_alone(text: str) -> str:
+    """A pattern for `text`. A short one, such as the key "x", must not be found inside every other word."""
+    return re.escape(text) if len(text) >= 8 else rf"(?<![^\W_]){re.escape(text)}(?![^\W_])"

@@ -1,0 +1,100 @@
+"""One request and what came back. Engines fill it in as the reply arrives; all arithmetic waits for the end."""
+
+from array import array
+from dataclasses import dataclass, field
+from time import perf_counter as now_s
+from typing import NamedTuple
+
+__all__ = ["Exchange", "Failure", "Prompt", "RequestError", "now_s"]
+
+
+class Prompt(NamedTuple):
+    text: str
+    output_tokens: int
+
+
+class Failure(NamedTuple):
+    cause: str
+    message: str
+
+
+class RequestError(Exception):
+    """A request failed. docs/llm.md lists the causes."""
+
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(message)
+        self.failure = Failure(cause, message)
+
+
+@dataclass(slots=True, kw_only=True)
+class Exchange:
+    due_s: float
+    asked_tokens: int
+    paced: bool = False
+    measured: bool = True
+    sent_s: float | None = None
+    chunk_times_s: "array[float]" = field(default_factory=lambda: array("d"))
+    first_answer_s: float | None = None
+    finish_s: float | None = None  # when the server said that it had stopped generating
+    ended_s: float | None = None  # None for a request that was abandoned
+    failure: Failure | None = None
+    streamed: bool = True
+    reasoned: bool = False
+    chunks_of_several_words: int = 0
+    texts: list[str] | None = None  # kept only for a tokenizer
+    output_tokens: int | None = None
+    first_chunk_tokens: int | None = None
+    token_source: str = "server"
+    input_tokens: int | None = None
+    cached_tokens: int | None = None
+
+    def add_chunk(self, time_s: float, text: str, reasoning: bool = False) -> None:
+        self.chunk_times_s.append(time_s)
+        if reasoning:
+            self.reasoned = True
+        elif self.first_answer_s is None:
+            self.first_answer_s = time_s
+        if " " in text.strip():
+            self.chunks_of_several_words += 1
+        if self.texts is not None:
+            self.texts.append(text)
+
+    @property
+    def ok(self) -> bool:
+        return self.ended_s is not None and self.failure is None
+
+    @property
+    def start_s(self) -> float:
+        """A paced request is timed from when it was due, so that no wait before the send is hidden."""
+        return self.due_s if self.paced or self.sent_s is None else self.sent_s
+
+    @property
+    def send_delay_ms(self) -> float | None:
+        return _span_ms(self.due_s, self.sent_s)
+
+    @property
+    def ttft_ms(self) -> float | None:
+        shows_first_token = self.streamed or self.asked_tokens == 1
+        return _span_ms(self.start_s, self.chunk_times_s[0]) if self.chunk_times_s and shows_first_token else None
+
+    @property
+    def first_answer_ms(self) -> float | None:
+        return _span_ms(self.start_s, self.first_answer_s)
+
+    @property
+    def latency_ms(self) -> float | None:
+        return _span_ms(self.start_s, self.ended_s)
+
+    @property
+    def tpot_ms(self) -> float | None:
+        times_s, tokens = self.chunk_times_s, self.output_tokens or 0
+        later_tokens = tokens - (self.first_chunk_tokens or 1)
+        if not times_s or times_s[-1] == times_s[0] or later_tokens < 1:
+            return None
+        # A counted token with no text, such as end-of-sequence, was made just before the finish message.
+        last_s = max(times_s[-1], self.finish_s or 0) if tokens > len(times_s) else times_s[-1]
+        return 1e3 * (last_s - times_s[0]) / later_tokens
+
+
+def _span_ms(start_s: float, end_s: float | None) -> float | None:
+    return None if end_s is None else 1e3 * (end_s - start_s)

@@ -1,0 +1,56 @@
+"""Starts real servers on loopback, from the environments that `make servers` installs."""
+
+import contextlib
+import http.client
+import os
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+ENVIRONMENTS = Path(os.environ.get("KBENCH_TEST_SERVERS", Path(__file__).parents[2] / ".venv-servers")).resolve()
+_START_S = 180
+
+
+def environment(name):
+    if not (ENVIRONMENTS / name / ".installed").exists():
+        pytest.skip("the server is not installed; run: make servers")
+    return ENVIRONMENTS / name
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as held:
+        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+@contextlib.contextmanager
+def serving(command, variables, port, ready_route, log):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            list(map(str, command)), env=inherited | variables, stdout=output, stderr=output, start_new_session=True
+        )
+    try:
+        deadline_s = time.monotonic() + _START_S
+        while not _answers(port, ready_route):
+            assert process.poll() is None and time.monotonic() < deadline_s, log.read_text()
+            time.sleep(0.1)
+        yield
+    finally:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(10)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _answers(port, route):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
+    with contextlib.suppress(OSError), contextlib.closing(connection):
+        connection.request("GET", route)
+        return connection.getresponse().status == 200
+    return False
