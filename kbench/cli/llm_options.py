@@ -14,7 +14,7 @@ from kbench.load.endpoint import PROTOCOLS, parse_endpoint
 from kbench.load.prompts import DEFAULT_WORDS, MIN_WORDS, Prompts
 from kbench.load.settings import MAX_IN_FLIGHT, Benchmark, Generation, Load
 
-ABOVE_ZERO = Finite(min=1e-6, max=1e9)
+ABOVE_ZERO = Finite(min=0.001)
 _MAX_PROMPT_WORDS = 10**7
 _TARGETS = ("ttft_ms", "tpot_ms", "latency_ms")
 # They would change what is sent or how it comes back, behind the back of the arithmetic.
@@ -49,7 +49,9 @@ def concurrency_option(text: str) -> Decorator:
 
 
 def total_requests_option(default: int) -> Decorator:
-    return click.option("--total-requests", type=POSITIVE, default=default, help="Requests to measure.")
+    return click.option(
+        "--total-requests", type=POSITIVE, default=default, help="Requests to measure. A duration lifts the default."
+    )
 
 
 def shared_options(warmup_requests: int = 0, temperature: float | None = None, top_k: int | None = None) -> Decorator:
@@ -59,7 +61,7 @@ def shared_options(warmup_requests: int = 0, temperature: float | None = None, t
         click.option("--protocol", type=choice(protocols), help="[default: openai, chat; triton, generate-stream]"),
         click.option("--api-key", envvar="KBENCH_API_KEY", show_envvar=True, help="Sent as a bearer token."),
         click.option("--temperature", type=Finite(min=0), default=temperature, help="Sampling temperature."),
-        click.option("--top-k", type=click.IntRange(-1, 10**9), default=top_k, help="Sample from this many tokens."),
+        click.option("--top-k", type=click.IntRange(min=-1), default=top_k, help="Sample from this many tokens."),
         click.option("--ignore-eos", is_flag=True, help="Ask for full-length replies; not every server takes it."),
         click.option("--extra-body", metavar="JSON", help="More fields for every request; null removes one."),
         click.option("--exact-prompts", is_flag=True, help="Send prompts without the tag that defeats prefix caches."),

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 
 import uvloop
 
-from kbench.errors import KbenchError
 from kbench.load.driver import Run
 from kbench.load.engines.engine import open_engine
 from kbench.load.settings import MAX_IN_FLIGHT, Benchmark
@@ -28,17 +27,17 @@ def run_benchmark(benchmark: Benchmark, repeats: int = 1) -> list[Result]:
                 with _progress(benchmark.load.total_requests) as advance:
                     runs.append(Run(engine, benchmark.load, benchmark.prompts, count_tokens is not None, advance))
                     await runs[-1].drive()
-                if not any(exchange.ok for exchange in runs[-1].exchanges):
+                if runs[-1].stopped_by == "failures" or not any(exchange.ok for exchange in runs[-1].exchanges):
                     break
 
     _allow_many_sockets()
     try:
         uvloop.run(drive_all())
-    except* KbenchError as errors:
+    except ExceptionGroup as errors:  # from the requests' tasks, which all fail alike
         raise errors.exceptions[0] from None
-    except* KeyboardInterrupt:
+    except KeyboardInterrupt:
         if not runs:
-            raise KeyboardInterrupt from None
+            raise
 
     from kbench.load.summary import summarise  # NumPy loads once the clock has stopped
 

@@ -31,7 +31,7 @@ class Run:
         self._prompts, self._keep_text, self._on_measured = iter(prompts), keep_text, on_measured
         self._start_s = 0.0
         self._measured_from_s: float | None = None
-        self._measured = self._ended = self._succeeded = 0
+        self._measured = self._ended = self._succeeded = self._unreachable_in_a_row = 0
         self._reason_to_stop: str | None = None
 
     async def drive(self) -> None:
@@ -51,8 +51,9 @@ class Run:
 
     async def _send_in_turn(self) -> None:
         while not self._is_over(due_s := now_s()):
-            await self._send(*self._admit(due_s))
-            if not self._succeeded:
+            prompt, exchange = self._admit(due_s)
+            await self._send(prompt, exchange)
+            if exchange.failure:
                 await asyncio.sleep(0)  # a failure can come without a single wait, which would starve the loop
 
     async def _send_on_schedule(self, tasks: asyncio.TaskGroup, qps: float) -> None:
@@ -79,10 +80,12 @@ class Run:
         return self._reason_to_stop is not None
 
     def _is_hopeless(self) -> bool:
-        """The first requests to be sent, not to end: a full server refuses some at once while it serves others."""
         count = max(GIVE_UP_AFTER, self.load.concurrency or 0)
+        if self._unreachable_in_a_row >= count:
+            return True
         if self._succeeded or self._ended < count:
             return False
+        # The first to be sent, not to end: a full server refuses some at once while it serves others.
         return all(exchange.failure for exchange in self.exchanges[:count])
 
     def _admit(self, due_s: float) -> tuple[Prompt, Exchange]:
@@ -122,5 +125,7 @@ class Run:
         exchange.ended_s = exchange.ended_s or now_s()
         self._ended += 1
         self._succeeded += exchange.ok
+        unreachable = exchange.failure and exchange.failure.cause == "connection"
+        self._unreachable_in_a_row = self._unreachable_in_a_row + 1 if unreachable else 0
         if exchange.measured:
             self._on_measured()

@@ -9,6 +9,9 @@ from kbench.errors import BadInputError
 PROTOCOLS = {"openai": ("chat", "completions"), "triton": ("generate-stream", "generate", "grpc")}
 OPENAI_ROUTES = {"chat": "/chat/completions", "completions": "/completions"}
 _MESSAGE_CHARACTERS = 400
+_SEARCHED_CHARACTERS = 2000
+_MASKED_KEY = re.compile(r"[\w-]+\*{3,}[\w-]*")  # some servers repeat its two ends
+_FOLDERS = re.compile(r"(?<![\w:/<])/(?!v\d+/)(?:[\w.~@+-]+/)+")
 _RESOLVED_ADDRESS = re.compile(r"ipv[46]:\S+:\d+")  # as gRPC writes it
 
 
@@ -27,9 +30,10 @@ class Endpoint:
         return {"authorization": f"Bearer {self.api_key}"} if self.api_key else {}
 
     def redact(self, message: str) -> str:
-        """A server's or library's message as one short line, without the key or the server's address."""
+        """A server's or library's message as one short line, without the key, the server's address or a path."""
         for secret in filter(None, [self.api_key, self.base.query]):
             message = re.sub(_standing_alone(secret), "<hidden>", message)
+        message = _FOLDERS.sub(".../", _MASKED_KEY.sub("<hidden>", message[:_SEARCHED_CHARACTERS]))
         message = _RESOLVED_ADDRESS.sub("<server>", message)
         message = re.sub(_standing_alone(self.base.hostname or "") + r"(\]?:\d+)?", "<server>", message)
         message = " ".join(message.split())
@@ -58,7 +62,8 @@ def parse_endpoint(url: str, engine: str, protocol: str | None = None, api_key: 
 def _split(url: str) -> SplitResult:
     try:
         base = urlsplit(url if "://" in url else f"http://{url}")
-        usable = base.scheme in ("http", "https", "grpc", "grpcs") and base.hostname and base.port != 0
+        has_host = bool((base.hostname or "").encode("idna"))
+        usable = base.scheme in ("http", "https", "grpc", "grpcs") and has_host and base.port != 0
     except ValueError:
         usable = False
     if not usable or " " in url:

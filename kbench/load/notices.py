@@ -11,6 +11,7 @@ from kbench.results.units import percent_text, time_text
 _BUSY_PCT = 85
 _HARMLESS_DELAY_MS = 10
 _HARMLESS_SHARE_OF_WAIT = 0.1
+_HARMLESS_IDLE_PCT = 10
 _MOSTLY_CACHED_PCT = 50
 _SHORT_SHARE = 0.8
 _HARMLESS_TPOT_ERROR = 0.01
@@ -58,8 +59,18 @@ def _on_the_client(benchmark: Benchmark, replies: Sequence[Exchange], metrics: M
             f"kbench's own event loop {seen}, so these figures understate the server; give kbench a core of its own, "
             "or split the load over several processes",
         )
+    if not benchmark.load.qps:
+        idle_ms = sum(reply.send_delay_ms or 0 for reply in replies)
+        idle_pct = 100 * idle_ms / (idle_ms + sum(reply.latency_ms or 0 for reply in replies))
+        if idle_pct > _HARMLESS_IDLE_PCT:
+            yield Notice(
+                "late-sends",
+                f"streams spent {percent_text(idle_pct)} of their time connecting or waiting for kbench, which lowers "
+                "the load and is in no time but send_delay_ms; try more requests, or --warmup-requests",
+            )
+        return
     late = sum((reply.send_delay_ms or 0) > harmless_ms for reply in replies)
-    if late > _HARMLESS_SHARE_OF_WAIT * len(replies) and benchmark.load.qps:
+    if late > _HARMLESS_SHARE_OF_WAIT * len(replies):
         cap = "for a slot under --concurrency, " if benchmark.load.concurrency else ""
         yield Notice(
             "late-sends",

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import random
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from kbench.results.result import Params
 DEFAULT_OUTPUT_TOKENS = 128
 DEFAULT_WORDS = 32
 _TAG_DIGITS = 8
+_VARIANTS = 1000
 # A chat model and a base model must both want to go on until they are stopped.
 _TASK = "- write a very long story about these. Once upon a time"
 MIN_WORDS = len(_TASK.split()) + 1
@@ -37,10 +39,8 @@ class Prompts:
 
     def __iter__(self) -> Iterator[Prompt]:
         # Never seeded: a second run with the same prompts would be answered from the server's cache.
-        first_number = random.SystemRandom().randrange(10**_TAG_DIGITS)
-        for number, row in enumerate(itertools.cycle(self.rows) if self.rows else self._made_up(), first_number):
-            tag = f"{number:0{_TAG_DIGITS}}"[::-1][:_TAG_DIGITS]  # the digit that changes comes first
-            yield Prompt(row.prompt if self.exact else f"{tag} {row.prompt}", self._length_of(row))
+        numbers = itertools.count(random.SystemRandom().randrange(10**_TAG_DIGITS))
+        return map(self._prompt, numbers, itertools.cycle(self.rows) if self.rows else _made_up(self.words))
 
     def params(self) -> Params:
         lengths = {self._length_of(row) for row in self.rows or [Row("")]}
@@ -52,10 +52,17 @@ class Prompts:
     def _length_of(self, row: Row) -> int:
         return self.output_tokens or row.output_tokens or DEFAULT_OUTPUT_TOKENS
 
-    def _made_up(self) -> Iterator[Row]:
-        choices = random.Random().choices
-        while True:
-            yield Row(" ".join([*choices(_NOUNS, k=self.words - MIN_WORDS), _TASK]))
+    def _prompt(self, number: int, row: Row) -> Prompt:
+        tag = f"{number:0{_TAG_DIGITS}}"[::-1][:_TAG_DIGITS]  # the digit that changes comes first
+        return Prompt(row.prompt if self.exact else f"{tag} {row.prompt}", self._length_of(row))
+
+
+def _made_up(words: int) -> Iterator[Row]:
+    """Slices of one text that is drawn beforehand, so that a long prompt does not delay its send."""
+    count = words - MIN_WORDS
+    nouns = random.Random().choices(_NOUNS, k=count + _VARIANTS)
+    text, starts = " ".join([*nouns, ""]), array("q", itertools.accumulate((len(n) + 1 for n in nouns), initial=0))
+    return (Row(text[starts[first] : starts[first + count]] + _TASK) for first in itertools.cycle(range(_VARIANTS)))
 
 
 def digest(value: object) -> str:

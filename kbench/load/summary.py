@@ -33,10 +33,12 @@ def summarise(benchmark: Benchmark, run: Run, count_tokens: TokenCounter | None)
         environment=current_environment(),
     )
     if not replies:
-        counted_ones = measured or run.exchanges
-        result.metrics = figures.request_counts(counted_ones)
-        causes = _causes(counted_ones, benchmark.endpoint)
-        result.error = f"every request failed: {causes}" if causes else "interrupted before a measured request ended"
+        lost = measured or [exchange for exchange in run.exchanges if not exchange.ok]
+        result.metrics = figures.request_counts(lost)
+        warmed_up = any(exchange.ok for exchange in run.exchanges)
+        verdict = "no measured request succeeded" if warmed_up else "every request failed"
+        causes = _causes(lost, benchmark.endpoint)
+        result.error = f"{verdict}: {causes}" if causes else "interrupted before a measured request ended"
         return result
     window = figures.window_of(run.exchanges, run.load.duration_s if run.stopped_by == "duration" else None)
     result.samples = figures.time_samples(replies)
@@ -62,6 +64,8 @@ def _on_losses(benchmark: Benchmark, run: Run) -> list[Notice]:
             causes = _causes(exchanges, benchmark.endpoint)
             message = f"{failed:,} of {len(exchanges):,} {kind} failed, and add to no time or rate: {causes}"
             notices.append(Notice("failed-requests", message))
+    if run.stopped_by == "failures":
+        notices.append(Notice("gave-up", "the run stopped early, as requests kept failing; see the server's log"))
     if run.stopped_by == "interrupt":
         notices.append(
             Notice("interrupted", "times are those of the requests that had ended, and so lean to fast ones")

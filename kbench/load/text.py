@@ -36,7 +36,7 @@ def _time_table(result: Result, markdown: bool) -> str:
     rows = [
         {heading: label, **{column: cell(stem + ending) for column, ending in _COLUMNS.items()}}
         for stem, label in _TIMES.items()
-        if f"{stem}_ms" in result.metrics and (stem != "send_delay" or "qps" in result.params)
+        if f"{stem}_ms" in result.metrics
     ]
     return table(rows, markdown) if rows else ""
 

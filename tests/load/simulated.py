@@ -25,6 +25,7 @@ class Server:
     """`first_s` and `fails` may be functions of the request's number. Past `slots` requests, it queues."""
 
     model, protocol, notices = "m", "chat", ()
+    cause, connect_s = "server", 0
 
     def __init__(self, first_s=0.05, gap_s=0.01, fails=lambda number: False, slots=10**6, stall_s=0):
         self.first_s = first_s if callable(first_s) else lambda number: first_s
@@ -33,11 +34,13 @@ class Server:
 
     async def generate(self, prompt, exchange):
         number = len(self.sends_s)
+        if self.connect_s:
+            await asyncio.sleep(self.connect_s)
         exchange.sent_s = self.clock.time_s
         self.sends_s.append(exchange.sent_s - _Clock.time_s)
         self.in_flight_at_send.append(self.in_flight)
         if self.fails(number):
-            raise RequestError("server", "no")
+            raise RequestError(self.cause, "no")
         self.in_flight += 1
         async with self.slots:
             for token in range(prompt.output_tokens):

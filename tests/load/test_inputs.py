@@ -104,7 +104,9 @@ def test_urls_as_people_type_them(url, engine, protocol, base):
     assert (endpoint.protocol, endpoint.url("")) == (protocol, base)
 
 
-@pytest.mark.parametrize("url", ["", "ftp://h", "http://h:port", "h:99999", "http://[", "a b", "http://me:secret@h"])
+@pytest.mark.parametrize(
+    "url", ["", "ftp://h", "http://h:port", "h:99999", "http://[", "a b", "a..b", "http://me:secret@h"]
+)
 def test_bad_urls(url):
     with pytest.raises(BadInputError, match="URL") as refusal:
         parse_endpoint(url, "openai")
@@ -114,6 +116,12 @@ def test_bad_urls(url):
 def test_messages_lose_the_key_and_the_address():
     endpoint = parse_endpoint("gpu:8000", "openai", api_key="x")
     assert endpoint.redact("key x exceeds\n max_gpus at gpu:8000") == "key <hidden> exceeds max_gpus at <server>"
+
+
+def test_messages_lose_paths_and_the_ends_of_a_masked_key():
+    redact = parse_endpoint("gpu", "openai").redact
+    assert redact("Wrong key: sk-ab12****wxyz.") == "Wrong key: <hidden>."
+    assert redact("no `/home/me/llama` or org/name at /v1/models") == "no `.../llama` or org/name at /v1/models"
 
 
 def test_the_vllm_backend_gets_its_settings_as_json():

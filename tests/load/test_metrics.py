@@ -116,6 +116,27 @@ def test_a_run_in_which_everything_fails_gives_up(load):
     assert (result.metrics["requests_failed"], result.method["stopped_by"]) == (20, "failures")
 
 
+def test_a_server_that_goes_away_ends_the_run():
+    def run(**warmup):
+        server = Server(fails=lambda number: number >= 5)
+        server.cause = "connection"
+        return simulate(server, duration_s=3600, **warmup)
+
+    result = run()
+    assert (result.metrics["requests_ok"], result.metrics["requests_failed_connection"]) == (5, 20)
+    assert codes(result) == {"failed-requests", "gave-up"}
+    result = run(warmup_s=60)
+    assert (result.metrics["requests_ok"], result.error) == (0, "no measured request succeeded: no (connection: 20)")
+
+
+def test_slow_connections_show_apart_from_the_servers_time():
+    server = Server()
+    server.connect_s = 0.1
+    result = simulate(server, total_requests=4)
+    assert [result.metrics[name] for name in ("ttft_ms", "send_delay_ms", "requests_per_s")] == approx([50, 100, 4])
+    assert [notice.code for notice in result.warnings] == ["late-sends"]
+
+
 def test_a_full_server_that_refuses_most_requests_is_still_measured():
     result = simulate(Server(fails=lambda number: number != 60), concurrency=64, total_requests=200)
     assert (result.metrics["requests_ok"], result.metrics["requests_failed"]) == (1, 199)

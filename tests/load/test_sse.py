@@ -1,5 +1,6 @@
 import itertools
 import random
+import re
 
 import pytest
 
@@ -16,11 +17,18 @@ def test_events_are_the_same_however_the_bytes_are_split(seed):
     lines = [
         line
         for data in events
-        for line in (draw.choice([": hello", "id: 1"]), *(draw.choice(["data:", "data: "]) + d for d in data), "")
+        for line in (
+            *draw.sample([": hello", "id: 1"], draw.randrange(2)),
+            *(draw.choice(["data:", "data: "]) + d for d in data),
+            "",
+        )
     ]
     newline = draw.choice(["\n", "\r\n", "\r"])
     stream = (newline.join(lines) + newline).encode()
     cuts = [0, *sorted(draw.sample(range(1, len(stream)), draw.randrange(len(stream)))), len(stream)]
+    if seed % 2:  # as servers write them: a line or an event at a time
+        ends = [line.end() for line in re.finditer(rb"[\r\n]+", stream)]
+        cuts = [0, *(end for end in ends[:-1] if draw.random() < 0.8), len(stream)]
     parser = EventParser()
     found = [event for start, end in itertools.pairwise(cuts) for event in parser.feed(stream[start:end])]
     assert found == [("\n".join(data).encode(), False) for data in events]

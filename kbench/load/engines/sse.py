@@ -1,6 +1,9 @@
 """Server-sent events, from bytes that may be split anywhere. An event may have any length."""
 
 import codecs
+import re
+
+_ONE_WHOLE_EVENT = re.compile(rb"data: ?+([^\r\n]++)\n\n")  # nearly every read
 
 
 class EventParser:
@@ -12,6 +15,9 @@ class EventParser:
 
     def feed(self, received: bytes) -> list[tuple[bytes, bool]]:
         """The events that `received` completes: the data of each, and whether it is marked as an error."""
+        at_start = not (self._line_pieces or self._data_lines or self._is_error or self._after_carriage_return)
+        if at_start and (whole := _ONE_WHOLE_EVENT.fullmatch(received)):
+            return [(whole[1], False)]
         if self._after_carriage_return:
             received = received.removeprefix(b"\n")
         self._after_carriage_return = received.endswith(b"\r")
