@@ -24,6 +24,7 @@ COMMANDS = {
     "ab": "Compare two commands or commits, in pairs of fresh processes.",
     "bisect": "Find the commit that slowed a case.",
     "history": "Show cases over commits, and find where they changed.",
+    "llm": "Measure an LLM server: time to first token, time per token and throughput.",
     "doctor": "Test whether the timer can be trusted on this machine.",
 }
 
