@@ -25,9 +25,11 @@ lint: $(VENV)/.development
 
 gpu-check: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check:
-	$(PYTHON) -m kbench doctor --device cuda
-	$(PYTHON) -m pytest -m gpu
-	$(PYTHON) bench/peers/gpu.py
+	@status=0; \
+	$(PYTHON) -m kbench doctor --device cuda || status=1; \
+	$(PYTHON) -m pytest -m gpu || status=1; \
+	$(PYTHON) bench/peers/gpu.py || status=1; \
+	exit $$status
 
 $(BIN)/python:
 	python3 -m venv $(VENV)

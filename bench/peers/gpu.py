@@ -33,3 +33,4 @@ for row_type, bits in ROW_BITS.items():
     figures[f"{row_type}, % of copy bandwidth"] = result.metrics["peak_share_pct"], LEAST_PEAK_SHARE_PCT
 for name, (figure, target) in figures.items():
     print(f"{name}: {figure:.1f} (target {target}: {'met' if figure >= target else 'missed'})")
+sys.exit(any(figure < target for figure, target in figures.values()))

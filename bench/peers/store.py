@@ -21,7 +21,9 @@ with tempfile.TemporaryDirectory() as store:
             Result(
                 name="case",
                 params={"batch_size": case, "backend": "kbench"},
-                metrics={name: draw.gauss(100, 1) for name in ("kernel_time_us", *(f"other_{n}_us" for n in range(19)))},
+                metrics={
+                    name: draw.gauss(100, 1) for name in ("kernel_time_us", *(f"other_{n}_us" for n in range(19)))
+                },
                 samples=samples,
                 kernels=[Kernel("kernel", 600, 6e4)],
                 environment=environment,

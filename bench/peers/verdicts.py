@@ -28,13 +28,17 @@ BLOCKS = 40
 
 def kbench_json(folder, *arguments):
     start_s = time.monotonic()
-    output = subprocess.run([*shlex.split(KBENCH), *arguments, "--json", "-"], cwd=folder, stdout=subprocess.PIPE, check=True)
+    output = subprocess.run(
+        [*shlex.split(KBENCH), *arguments, "--json", "-"], cwd=folder, stdout=subprocess.PIPE, check=True
+    )
     print(f"took {time.monotonic() - start_s:.0f} s")
     return json.loads(output.stdout)
 
 
 def ab(folder, cases, blocks):
-    rows = kbench_json(folder, "ab", f"{PYTHON} suite.py {cases} {BLOCKS}", f"{PYTHON} suite.py {cases} {blocks}")["rows"]
+    rows = kbench_json(folder, "ab", f"{PYTHON} suite.py {cases} {BLOCKS}", f"{PYTHON} suite.py {cases} {blocks}")[
+        "rows"
+    ]
     print(dict(Counter(row["verdict"] for row in rows)))
 
 

@@ -38,7 +38,8 @@ class Output:
         """Removes the output options from `given`, and checks that they can be honoured."""
         output = cls(given.pop("json_path"), given.pop("markdown", False), given.pop("save", False))
         if output.json_path is not None:
-            check_output_path(output.json_path, "--json", inputs)
+            others = [Path(given[name]) for name in ("trace_url", "requests_data_file") if given.get(name)]
+            check_output_path(output.json_path, "--json", [*inputs, *others])
         if output.save:
             check_writable(default_store() / "run.json", "--save")
         return output
@@ -84,7 +85,7 @@ def check_output_path(path: str, option: str, inputs: Sequence[Path] = ()) -> No
     if path != STANDARD_OUTPUT:
         check_writable(path, option)
         if Path(path).resolve() in {file.resolve() for file in inputs}:
-            raise BadInputError(f"{option} {path} would overwrite an input")
+            raise BadInputError(f"{option} {path} would overwrite another file of this command")
 
 
 def write_output(path: str, content: bytes) -> None:

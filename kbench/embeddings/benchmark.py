@@ -97,9 +97,7 @@ def prepare(benchmark: Benchmark) -> Prepared:
 def measure_prepared(prepared: Prepared, cases: Sequence[Case], settings: Settings, alone: bool = True) -> list[Result]:
     """A process that is not `alone` on its device cannot measure that device's peak."""
     device = prepared.device
-    flushes_cache = settings.cache == "cold" and (settings.flush_bytes or device.flush_bytes) >= (
-        device.cache_bytes or 0
-    )
+    flushes_cache = settings.cache == "cold" and device.is_emptied_by(settings.flush_bytes or device.flush_bytes)
     needs_peak = (
         alone and settings.profile and (flushes_cache or prepared.footprint.is_out_of_cache(device.cache_bytes))
     )
@@ -140,8 +138,8 @@ def _checked_kernel(
 ) -> tuple[Callable[..., torch.Tensor], list[tuple[object, ...]]]:
     kernel = factory(tables, workload.lookup)
     inputs = [tuple(kernel.prepare(*request) if hasattr(kernel, "prepare") else request) for request in requests]
-    # A second batch catches a kernel that keeps its first answer, or adds to it.
-    for number in dict.fromkeys((0, len(requests) - 1)):
+    # A second batch catches a kernel that keeps its first answer, and a repeat one that changes its inputs.
+    for number in (0, len(requests) - 1, 0):
         if error := find_error(tables, workload.lookup, requests[number], kernel(*inputs[number]), seed=number):
             raise _WrongOutputError(f"its output is wrong: {error}")
     return kernel, inputs

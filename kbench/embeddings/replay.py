@@ -20,7 +20,7 @@ from kbench.results.units import bytes_text
 MAX_UNPACKED_BYTES = 16_000_000_000
 _CHUNK_BYTES = 1 << 22
 _TORCH_FILE_STARTS = (b"PK", b"\x80")  # a zip archive, or the older pickle
-_FORM = "(indices, offsets, lengths), three integer tensors"
+_FORM = "(indices, offsets, lengths), three dense integer tensors"
 
 
 @dataclass
@@ -98,7 +98,7 @@ def _three_tensors(content: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tens
         raise BadInputError(f"it holds a {type(content).__name__}, not {_FORM}")
     indices, offsets, lengths = content[0], content[1], content[2] if len(content) == 3 else None
     for tensor in (indices, offsets) if lengths is None else content:
-        if not isinstance(tensor, torch.Tensor) or tensor.dtype not in (torch.int32, torch.int64):
+        if not isinstance(tensor, torch.Tensor) or tensor.dtype not in (torch.int32, torch.int64) or tensor.is_sparse:
             raise BadInputError(f"it holds a {getattr(tensor, 'dtype', type(tensor).__name__)}, not {_FORM}")
     if indices.dim() != 1 or offsets.dim() != 1 or len(offsets) < 2:
         raise BadInputError("its indices and offsets must be flat, with at least one bag")

@@ -1,7 +1,8 @@
 """The memory that a workload really has to touch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from kbench.embeddings.spec import PRUNED
 from kbench.embeddings.tables import Tables
 from kbench.embeddings.workload import Workload
 from kbench.results.result import Notice, Result
+from kbench.results.statistics import median
 from kbench.results.units import bytes_text, percent_text
 
 _GPU_SECTOR_BYTES = 32  # a GPU fills its cache lines a sector at a time
@@ -20,8 +22,14 @@ _OUT_OF_CACHE_MULTIPLE = 2  # below this, so many reads hit the cache that memor
 
 @dataclass(frozen=True)
 class Footprint:
-    traffic_bytes: int  # of one batch
+    # An entry a batch where batches differ in size, and otherwise one for all.
+    batch_fbgemm_bytes: list[int]
+    batch_traffic_bytes: list[int]
     working_set_bytes: int  # of the whole rotation
+
+    @property
+    def traffic_bytes(self) -> int:
+        return round(fmean(self.batch_traffic_bytes))
 
     def is_out_of_cache(self, cache_bytes: int | None) -> bool:
         return cache_bytes is not None and self.working_set_bytes > _OUT_OF_CACHE_MULTIPLE * cache_bytes
@@ -30,9 +38,10 @@ class Footprint:
         result.metrics |= {"traffic_bytes": self.traffic_bytes, "working_set_bytes": self.working_set_bytes}
         if result.method["cache"] == "warm":
             result.method["cache_state"] = self.cache_state(cache_bytes)
-        if result.kernel_time_us is None:
+        if not result.is_rated:
             return
-        traffic_gb_s = result.metrics["traffic_gb_s"] = self.traffic_bytes / result.kernel_time_us / 1e3
+        result.metrics["bandwidth_gb_s"] = _rate_gb_s(self.batch_fbgemm_bytes, result)
+        traffic_gb_s = result.metrics["traffic_gb_s"] = _rate_gb_s(self.batch_traffic_bytes, result)
         if peak_gb_s is None:
             return
         share_pct = 100 * traffic_gb_s / peak_gb_s
@@ -56,18 +65,38 @@ def footprint(workload: Workload, tables: Tables, requests: Sequence[Request]) -
     line_bytes = CACHE_LINE_BYTES if tables.device.type == "cpu" else _GPU_SECTOR_BYTES
     indices = [request.indices.numpy() for request in requests]
     bounds = [request.table_bounds(len(tables.specs)) for request in requests]
-    sampled = range(0, len(requests), -(-len(requests) // _SAMPLED_BATCHES))
-    sampled_lines = rotation_lines = 0
+    is_even = all(own == bounds[0] for own in bounds)
+    sampled = range(0, len(requests), -(-len(requests) // _SAMPLED_BATCHES) if is_even else 1)
+    batch_lines, rotation_lines = np.zeros(len(sampled), int), 0
     for table, (limit, pruning) in enumerate(zip(tables.index_limits, tables.remappings, strict=True)):
         remapping = None if pruning is None else pruning.cpu().numpy()
         layout = tables.specs[table].row_bytes, tables.strides_bytes[table], line_bytes
         batches = [own[ends[table] : ends[table + 1]] for own, ends in zip(indices, bounds, strict=True)]
-        sampled_lines += sum(_table_lines(_distinct([batches[n]], limit), remapping, *layout) for n in sampled)
+        batch_lines += [_table_lines(_distinct([batches[n]], limit), remapping, *layout) for n in sampled]
         rotation_lines += _table_lines(_distinct(batches, limit), remapping, *layout)
+    sizes = (
+        [workload]
+        if is_even
+        else [replace(workload, bag_sizes=tuple(np.diff(own) / workload.batch_size)) for own in bounds]
+    )
     request_bytes = {part.data_ptr(): part.nbytes for request in requests for part in request if part is not None}
     return Footprint(
-        round(sampled_lines * line_bytes / len(sampled)) + workload.request_bytes + workload.output_bytes,
+        [size.fbgemm_bytes for size in sizes],
+        [
+            round(lines * line_bytes) + size.request_bytes + size.output_bytes
+            for lines, size in zip([batch_lines.mean()] if is_even else batch_lines.tolist(), sizes, strict=True)
+        ],
         rotation_lines * line_bytes + sum(request_bytes.values()) + workload.output_bytes,
+    )
+
+
+def _rate_gb_s(batch_bytes: Sequence[int], result: Result) -> float:
+    """Calls take the batches in order, so each one's time is set against its own bytes."""
+    times_us = result.samples["kernel_time_us"]
+    return (
+        1
+        / median([time_us / max(1, batch_bytes[call % len(batch_bytes)]) for call, time_us in enumerate(times_us)])
+        / 1e3
     )
 
 

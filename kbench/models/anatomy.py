@@ -52,14 +52,19 @@ def dissect(case: Case, device: Device, root: torch.nn.Module | None) -> Anatomy
     work = call.in_launch_order()
     operator_of = launching_operators(trace, work)
     operators = by_start({operator.position: operator for operator in operator_of.values()}.values())
-    modules, costs = _innermost_modules(trace, operators), _costs(trace, operators, events)
-    launches = []
-    for event in work:
-        operator = operator_of.get(event.position)
-        number = (operator or event).position
-        launches.append(
-            Launch(event.name, operator.name if operator else None, number, modules.get(number), costs.get(number))
+    launch_of = {api_call.correlation: api_call for api_call in call.api_calls}
+    sources = [operator_of.get(event.position) or launch_of[event.correlation] for event in work]
+    modules, costs = _innermost_modules(trace, sources), _costs(trace, operators, events)
+    launches = [
+        Launch(
+            event.name,
+            source.name if event.position in operator_of else None,
+            source.position,
+            modules.get(source.position),
+            costs.get(source.position),
         )
+        for event, source in zip(work, sources, strict=True)
+    ]
     return Anatomy(launches, _peak_allocated_bytes(events, call.range, device))
 
 
@@ -87,10 +92,10 @@ def _shared_name(name: str, module: torch.nn.Module) -> str:
     return re.sub(r"(?<![^.])\d+(?=\.)" if is_leaf else r"(?<![^.])\d+(?![^.])", "*", name)
 
 
-def _innermost_modules(trace: Trace, operators: Sequence[Event]) -> dict[int, str]:
+def _innermost_modules(trace: Trace, sources: Sequence[Event]) -> dict[int, str]:
     ranges = [event for event in trace.host_ranges if event.name.startswith(_MODULE_PREFIX)]
     modules, open_ranges = {}, list[Event]()
-    for event in by_start([*ranges, *operators]):
+    for event in by_start([*ranges, *sources]):
         while open_ranges and open_ranges[-1].end_ns <= event.start_ns:
             open_ranges.pop()
         if event.name.startswith(_MODULE_PREFIX):
@@ -106,11 +111,12 @@ def _costs(trace: Trace, operators: Sequence[Event], events: list[dict[str, Any]
     costs = {}
     for operator in operators:
         cost, place = cost_of(operator.name, events[operator.position]["args"]), place_of[operator.position] + 1
-        while operator.name in FORWARDING and place < len(ordered) and ordered[place].start_ns < operator.end_ns:
+        is_product = operator.name in FORWARDING or (cost and cost.flops)
+        while is_product and place < len(ordered) and ordered[place].start_ns < operator.end_ns:
+            # Under autocast, only an inner operator shows the type that is computed in.
             inner = cost_of(ordered[place].name, events[ordered[place].position]["args"])
-            if inner and inner.flops:
+            if inner and inner.flops and (cost is None or (inner.flops == cost.flops and inner.dtype != cost.dtype)):
                 cost = inner
-                break
             place += 1
         costs[operator.position] = cost
     return costs

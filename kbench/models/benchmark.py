@@ -49,7 +49,7 @@ def benchmark_model(spec: ModelSpec, settings: Settings, use_compile: bool = Fal
                     "weight_bytes": weight_bytes,
                     "peak_memory_bytes": held_bytes + anatomy.peak_allocated_bytes,
                 }
-                if result.kernels:
+                if result.is_rated:
                     roofs = _roofs(device, anatomy.launches, settings, result)
                     result.kernels = labelled_kernels(measured.tally, anatomy.launches, roofs)
     export_trace([measured], settings)
@@ -70,7 +70,7 @@ def _roofs(device: Device, launches: Sequence[Launch], settings: Settings, resul
     roofs = Roofs(peak_bandwidth_gb_s(device), gflop_s, reads_memory)
     result.metrics["peak_bandwidth_gb_s"] = roofs.bandwidth_gb_s
     if gflop_s:
-        result.metrics["peak_gflop_s"] = max(gflop_s.values())
+        result.metrics["peak_gflop_s"] = max(gflop_s[cost.dtype][cost.is_convolution] for cost in products)
     return roofs
 
 

@@ -24,6 +24,7 @@ class Cost:
     flops: int  # of matrix products only; zero where memory is the limit
     bytes: int  # each input read once, and the output written once
     dtype: str
+    is_convolution: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,16 @@ def cost_of(name: str, args: dict[str, Any]) -> Cost | None:
         return None
     try:
         flops, outputs = rule(_Operands(shapes, args.get("Concrete Inputs", [])))
+        inputs = list(zip(shapes, args["Input Strides"], types, strict=True))
     except (ArithmeticError, LookupError, TypeError, ValueError):  # an overload that the rule does not describe
         return None
-    inputs = list(zip(shapes, args["Input Strides"], types, strict=True))
-    if name.endswith("mm"):  # compiled code passes the output as a last argument
-        inputs = inputs[: 3 if "add" in name else 2]
+    if any(kind in FLOAT_TYPES and len(shape) != len(strides) for shape, strides, kind in inputs):
+        return None  # a sparse tensor
+    # What follows these may be the output, passed as `out`.
+    if name.endswith("mm") or rule is _broadcast:
+        inputs = inputs[: 3 if name.endswith(("addmm", "addbmm")) else 2]
+    elif name.removeprefix("aten::") in _ACTIVATIONS:
+        inputs = inputs[:1]
     # A dimension of stride 0 is broadcast, and read once.
     read_bytes = sum(
         math.prod(size for size, stride in zip(shape, strides, strict=True) if stride) * FLOAT_TYPES[kind][1]
@@ -58,7 +64,7 @@ def cost_of(name: str, args: dict[str, Any]) -> Cost | None:
         if shape and kind in FLOAT_TYPES
     )
     dtype, item_bytes = FLOAT_TYPES[types[0]]
-    return Cost(flops, read_bytes + outputs * item_bytes, dtype)
+    return Cost(flops, read_bytes + outputs * item_bytes, dtype, rule is _convolution)
 
 
 def _product(first: int) -> Rule:

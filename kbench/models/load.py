@@ -17,6 +17,8 @@ from kbench.models.spec import BUILT_IN, DEFAULT_SEQUENCE_LENGTH, DTYPES, HUGGIN
 from kbench.results.result import Params
 from kbench.timing.state import preserved_state
 
+_SIGNAL_STATUSES = range(129, 160)
+
 
 def load_model(spec: ModelSpec, device: torch.device) -> Model:
     """In evaluation mode, and with the same random weights each time."""
@@ -28,8 +30,10 @@ def load_model(spec: ModelSpec, device: torch.device) -> Model:
         else:
             model = load_hugging_face(spec) if spec.name.startswith(HUGGING_FACE_PREFIX) else _load_users_own(spec)
         model.dtype = getattr(torch, DTYPES[spec.dtype]) if spec.dtype else None
+        with contextlib.suppress(NotImplementedError):  # an exported module has its mode built in
+            model.module.eval()
         # transformers has set the type itself, keeping in fp32 the parts that need it.
-        model.module.eval().to(device, None if spec.name.startswith(HUGGING_FACE_PREFIX) else model.dtype)
+        model.module.to(device, None if spec.name.startswith(HUGGING_FACE_PREFIX) else model.dtype)
     model.load_ms = (time.perf_counter() - start_s) * 1e3
     return model
 
@@ -55,7 +59,9 @@ def reporting_failure(activity: str) -> Iterator[None]:
         yield
     except KbenchError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
+        if isinstance(error, SystemExit) and error.code in _SIGNAL_STATUSES:
+            raise
         # torch's CPU allocator raises a plain RuntimeError.
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             cure = "lower --batch-size or --sequence-length, or use a smaller --dtype"
@@ -81,4 +87,6 @@ def _load_users_own(spec: ModelSpec) -> Model:
         module, inputs = ByKeyword(module, list(inputs)), list(inputs.values())
     arguments = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
     first_dimension = next((len(tensor) for tensor in tensors_in(arguments) if tensor.dim() > 1), None)
+    if not all(getattr(part, "batch_first", True) for part in module.modules()):
+        first_dimension = None  # it may count steps
     return Model(module, lambda _: arguments, sizes.get("batch_size") or first_dimension, sizes.get("sequence_length"))

@@ -13,7 +13,7 @@ from kbench.timing.tally import Tally
 @dataclass(frozen=True)
 class Roofs:
     bandwidth_gb_s: float
-    gflop_s: dict[str, float]  # by dtype
+    gflop_s: dict[str, tuple[float, float]]  # by dtype: for products, and for convolutions
     reads_memory: Callable[[Cost], bool]  # False where a cache may serve the operator, which has no known roof
 
 
@@ -74,7 +74,7 @@ def _rates(row: _Row, calls: int, roofs: Roofs) -> dict[str, float]:
 
 def _floor_ns(cost: Cost, roofs: Roofs) -> float:
     """The least time that the peaks allow, or 0 if they set none."""
-    compute_ns = cost.flops / roofs.gflop_s[cost.dtype] if cost.flops else 0.0
+    compute_ns = cost.flops / roofs.gflop_s[cost.dtype][cost.is_convolution] if cost.flops else 0.0
     memory_ns = cost.bytes / roofs.bandwidth_gb_s
     if compute_ns >= memory_ns:
         return compute_ns

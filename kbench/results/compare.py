@@ -25,7 +25,11 @@ class Match:
         """Those of `wanted`, or else the case's headline ones, that both sides have."""
         in_new = {name for result in self.new for name in result.metrics}
         shared = dict.fromkeys(name for result in self.base for name in result.metrics if name in in_new)
-        return [name for name in wanted if name in shared] if wanted else headline_metrics(shared)
+        if wanted:
+            return [name for name in wanted if name in shared]
+        if any(result.method.get("mostly_unseen") for result in (*self.base, *self.new)):
+            shared.pop("kernel_time_us", None)  # work that left Kineto's sight would read as a speedup
+        return headline_metrics(shared)
 
 
 @dataclass

@@ -57,6 +57,11 @@ class Result(msgspec.Struct, kw_only=True):
     def bandwidth_gb_s(self) -> float | None:
         return self.metrics.get("bandwidth_gb_s")
 
+    @property
+    def is_rated(self) -> bool:
+        """Whether kernel time can stand for the call's work, in a rate or a speedup."""
+        return bool(self.kernel_time_us) and not self.method.get("mostly_unseen")
+
     def save(self, path: PathLike) -> None:
         from kbench.results.files import write_results
 

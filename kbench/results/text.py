@@ -24,7 +24,7 @@ def render(results: Sequence[Result], markdown: bool = False) -> str:
     """What was measured and how, then a row a result."""
     heading_lines = [line for line in (_title(results), _conditions(results)) if line]
     heading = ("  \n" if markdown else "\n").join(plain(line, markdown) for line in heading_lines)
-    is_timing = all(result.error or "wall_time_us" in result.metrics for result in results)
+    is_timing = all("wall_time_us" in result.metrics or not result.metrics for result in results)
     body = _timing_table(results, markdown) if is_timing else _metric_table(results, markdown)
     return f"{heading}\n\n{body}" if heading else body
 
@@ -92,13 +92,13 @@ def _span(values: Iterable[float | None]) -> str:
 
 def _timing_table(results: Sequence[Result], markdown: bool) -> str:
     heading, labels = row_labels(results)
-    kernel_times_us = [result.kernel_time_us for result in results if result.kernel_time_us]
+    kernel_times_us = [result.kernel_time_us for result in results if result.kernel_time_us and result.is_rated]
     rows = []
     for label, result in zip(labels, results, strict=True):
         row = {heading: label, "kernel time": _kernel_time_cell(result)}
         for name, title in _TIMING_HEADINGS.items():
             row[title] = metric_text(name, result.metrics[name]) if name in result.metrics else ""
-        if len(kernel_times_us) > 1 and result.kernel_time_us:
+        if len(kernel_times_us) > 1 and result.kernel_time_us and result.is_rated:
             row["speedup"] = f"{max(kernel_times_us) / result.kernel_time_us:.2f}x"
         rows.append(row)
     return table(rows, markdown)

@@ -28,6 +28,8 @@ class Case:
             raise BadInputError(
                 f"{self.name}: cannot call a {type(self.fn).__name__}; pass the function, not its result"
             )
+        if self.setup is not None and not callable(self.setup):
+            raise BadInputError("setup must be a function of no arguments")
         if not self.inputs or not all(isinstance(arguments, tuple) for arguments in self.inputs):
             raise BadInputError("inputs must be a list of argument tuples, such as [(a0, b0), (a1, b1)] or [(x,)]")
         check_number("bytes", self.bytes, Real, least=0)

@@ -25,7 +25,8 @@ class Cuda(Device):
     def __init__(self, index: int) -> None:
         super().__init__(torch.device("cuda", index))
         self._properties = torch.cuda.get_device_properties(index)
-        self._pad_operand = torch.zeros(1, device=self.torch_device)
+        with torch.inference_mode(False):  # it outlives the caller's mode
+            self._pad_operand = torch.zeros(1, device=self.torch_device)
         self.nvml = Nvml(str(self._properties.uuid))
 
     @property

@@ -55,6 +55,9 @@ class Device(ABC):
     def throttling(self) -> str | None:
         """What has held the device back since this was last asked, if anything has."""
 
+    def is_emptied_by(self, flush_bytes: int) -> bool:
+        return flush_bytes >= 2 * (self.cache_bytes or 0)
+
     def clock_mhz(self) -> int | None:
         return None
 

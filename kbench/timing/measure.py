@@ -44,7 +44,7 @@ def measure_all(
         raise BadInputError(
             f"measure has no option {unknown[0]!r}; it has inputs, setup, bytes, flops, params, {', '.join(known)}"
         )
-    if not functions:
+    if not functions or not isinstance(functions, Mapping):
         raise BadInputError('measure_all needs functions by name, such as {"old": f, "new": g}')
     rotation = [()] if inputs is None else list(inputs)
     cases = [

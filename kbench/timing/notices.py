@@ -9,7 +9,8 @@ from kbench.timing.tally import Tally
 _DRIFT_MARGIN = 0.05
 _DRIFT_LEAST_SAMPLES = 18
 _NOISY_INTERVAL_PCT = 3
-OUTSIDE_KERNELS_PCT = 50
+_OUTSIDE_KERNELS_PCT = 50
+UNSEEN_PCT = 95  # of CPU time outside operators: the work that the call is about may well be there
 
 
 def why_no_kernel_time(tally: Tally, device: Device) -> Notice | None:
@@ -84,11 +85,13 @@ def throttling(cause: str | None) -> Notice | None:
 
 
 def outside_kernels(overhead_pct: float, device: Device) -> Notice | None:
-    if overhead_pct <= OUTSIDE_KERNELS_PCT:
+    if overhead_pct <= _OUTSIDE_KERNELS_PCT:
         return None
     cause = (
         "launches, syncs and host code take the rest; --cuda-graph shows how much of it can go"
         if device.is_asynchronous
-        else "the rest is Python, or work that Kineto cannot see, such as NumPy"
+        else "the rest is Python, or work that Kineto cannot see, such as NumPy or another thread"
     )
+    if overhead_pct > UNSEEN_PCT and not device.is_asynchronous:
+        cause += ", so no rate or speedup is given"
     return Notice("outside_kernels", f"kernels are only {percent_text(100 - overhead_pct)} of wall time; {cause}")

@@ -33,8 +33,12 @@ def peak_bandwidth_gb_s(device: Device, filled: torch.Tensor | None = None) -> f
     return values.nbytes / _best_time_s(values.sum, device) / 1e9
 
 
-def peak_gflop_s(device: Device, dtype: torch.dtype) -> float:
-    """The better of a large matrix product and a large convolution, which another library computes."""
+def peak_gflop_s(device: Device, dtype: torch.dtype) -> tuple[float, float]:
+    """For matrix products, and for convolutions.
+
+    On a GPU they differ, since by default only convolutions may use TF32. On the CPU the units are the same, and
+    the better figure stands for both.
+    """
     side = _GPU_MATRIX_SIDE if device.is_asynchronous else _CPU_MATRIX_SIDE
     generator = torch.Generator(device.torch_device).manual_seed(0)
     draw = functools.partial(torch.randn, dtype=dtype, device=device.torch_device, generator=generator)
@@ -43,7 +47,8 @@ def peak_gflop_s(device: Device, dtype: torch.dtype) -> float:
     channels = side // 4
     image, window = draw(1, 64, 64, channels).permute(0, 3, 1, 2), draw(channels, 2, 2, channels).permute(0, 3, 1, 2)
     convolution_s = _best_time_s(functools.partial(torch.conv2d, image, window), device)
-    return 2 * max(side**3 / product_s, 63 * 63 * 4 * channels**2 / convolution_s) / 1e9
+    peaks = 2 * side**3 / product_s / 1e9, 2 * 63 * 63 * 4 * channels**2 / convolution_s / 1e9
+    return peaks if device.is_asynchronous else (max(peaks), max(peaks))
 
 
 def _best_time_s(work: Callable[[], object], device: Device) -> float:

@@ -1,6 +1,7 @@
 """The one place that touches Kineto."""
 
 import contextlib
+import gc
 import os
 import sys
 import tempfile
@@ -25,11 +26,25 @@ def gpu_profiler_attached() -> bool:
 
 
 def check_no_other_profiler() -> None:
-    if torch.autograd._profiler_enabled():
+    # The first flag is this thread's, and the second the process's.
+    if torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled or _one_is_warming_up():
         raise KbenchError(
             "another torch profiler is running, and Kineto allows one at a time: "
             "measure outside it, or pass profile=False for wall time only"
         )
+
+
+def _one_is_warming_up() -> bool:
+    """In its warmup steps a scheduled profiler holds Kineto and sets no flag, and would crash after a capture."""
+    if "ProfilerStep" not in torch.autograd.profiler.KinetoStepTracker._step_dict:
+        return False
+    return any(
+        found.current_action == torch.profiler.ProfilerAction.WARMUP
+        and found.profiler
+        and not found.profiler.kineto_results
+        for found in gc.get_referrers(torch.profiler.profile)
+        if type(found) is torch.profiler.profile
+    )
 
 
 def capture(device: Device, work: Callable[[], object], in_detail: bool = False) -> bytes:

@@ -145,9 +145,17 @@ def _method(device: Device, settings: Settings, flush_bytes: int) -> Params:
     method: Params = {
         "timer": "kineto" if settings.profile else "wall",
         "cache": settings.cache,
-        "cache_state": f"cold cache ({bytes_text(flush_bytes)} flush)" if flush_bytes else "warm cache",
+        "cache_state": _cache_state(flush_bytes, device),
     }
     if device.is_asynchronous:
         method["cuda_graph"] = settings.cuda_graph
         method["profiler_attached_earlier"] = profiler.gpu_profiler_attached()
     return method
+
+
+def _cache_state(flush_bytes: int, device: Device) -> str:
+    if not flush_bytes:
+        return "warm cache"
+    if device.is_emptied_by(flush_bytes):
+        return f"cold cache ({bytes_text(flush_bytes)} flush)"
+    return f"partly flushed cache ({bytes_text(flush_bytes)} flush, cache {bytes_text(device.cache_bytes or 0)})"

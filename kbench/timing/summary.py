@@ -20,7 +20,7 @@ def summarise(case: Case, device: Device, tally: Tally, warmup: WarmupLog, withh
     )
     found = [withheld]
     if tally.kernel_us and not withheld:
-        _add_kernel_time(result, case, tally)
+        _add_kernel_time(result, case, tally, device)
         found += [notices.outside_kernels(result.metrics["overhead_pct"], device), notices.slower_under_profiler(tally)]
     headline_us = result.samples.get("kernel_time_us", tally.wall_us)
     found += [notices.drift(headline_us), notices.noise(headline_us)]
@@ -32,7 +32,7 @@ def summarise(case: Case, device: Device, tally: Tally, warmup: WarmupLog, withh
     return result
 
 
-def _add_kernel_time(result: Result, case: Case, tally: Tally) -> None:
+def _add_kernel_time(result: Result, case: Case, tally: Tally, device: Device) -> None:
     kernel_us, wall_us = median(tally.kernel_us), median(tally.wall_us)
     overhead_us = max(0.0, wall_us - kernel_us)
     result.metrics = {
@@ -44,9 +44,11 @@ def _add_kernel_time(result: Result, case: Case, tally: Tally) -> None:
         "kernel_sum_us": median(tally.sum_us),
         "kernel_span_us": median(tally.span_us),
     }
-    if case.bytes is not None:
+    if result.metrics["overhead_pct"] > notices.UNSEEN_PCT and not device.is_asynchronous:
+        result.method["mostly_unseen"] = True
+    if case.bytes is not None and result.is_rated:
         result.metrics["bandwidth_gb_s"] = float(case.bytes) / kernel_us / 1e3
-    if case.flops is not None:
+    if case.flops is not None and result.is_rated:
         result.metrics["gflop_s"] = float(case.flops) / kernel_us / 1e3
     result.samples = {"kernel_time_us": tally.kernel_us, **result.samples}
     result.kernels = tally.kernels

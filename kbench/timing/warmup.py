@@ -44,6 +44,8 @@ def warm_up(runner: Runner, settings: Settings) -> WarmupLog:
                 break
     elif settings.warmup_runs:
         _run_batch(runner, log, settings.warmup_runs)
+    if not log.calls:
+        runner.warm(0, 1)  # the blocks that follow are sized by the time of a call
     log.end_unix_ns = time.time_ns()
     return log
 

@@ -34,9 +34,9 @@ _COPY = re.compile(r"(cuda|cu|hip)Mem(cpy|set)")
 
 
 class Args(msgspec.Struct, frozen=True, gc=False):
-    # Any, because events of other kinds use these keys for values of other types.
-    correlation: Any = None
-    device: Any = None
+    # Events of other kinds put text under these keys.
+    correlation: int | float | str | None = None
+    device: int | float | str | None = None
 
 
 class Event(msgspec.Struct, gc=False):

@@ -22,6 +22,7 @@ MAX_TRACE_BYTES = 4_000_000_000
 _CHUNK_BYTES = 1 << 22
 _PRODUCT_EXACT_BELOW_US = 2e12  # from here on, scaling a float64 to nanoseconds could round wrongly
 _FLOAT_EXACT_BELOW_US = float(1 << 43)  # from here on a float64 cannot tell nanoseconds apart
+_LATEST_US = 1e19
 _NEVER_LAUNCH = tuple(
     runtime + family
     for runtime in ("cuda", "hip")
@@ -95,9 +96,11 @@ def parse_trace(content: Content, source: str, brief: bool = False) -> Trace:
     outer_tid, outer_start_us, outer_end_us = None, 0.0, 0.0
     for position, event in enumerate(document.trace_events):
         kind = CATEGORIES.get(event.cat)
-        if kind is None or event.ph != "X":
+        if kind is None or event.ph != "X" or event.dur < 0:  # Kineto gives -1 to what never ended
             continue
         start_us = event.ts
+        if event.dur > _LATEST_US or not -_LATEST_US < start_us < _LATEST_US:
+            raise BadInputError(f"{source} is damaged: event {position:,} has ts {start_us} and dur {event.dur}")
         if kind is OPERATOR or kind is ANNOTATION:
             if brief and kind is OPERATOR:
                 if outer_start_us < start_us and start_us + event.dur < outer_end_us and event.tid == outer_tid:

@@ -61,7 +61,17 @@ def survey(
 
     surveys = []
     for name, ranges in _call_ranges(trace, range_name, path).items():
-        calls = attribute.device_calls(chosen, ranges) if on_gpu else attribute.operator_calls(work, ranges)
+        if on_gpu:
+            calls = attribute.device_calls(chosen, ranges)
+        else:
+            calls = attribute.operator_calls(
+                _operators_inside(trace, ranges, kernel_pattern) if range_name else work, ranges
+            )
+        if range_name and not any(call.work for call in calls):
+            raise BadInputError(f"--range: in {path}, {range_name!r} launched none of the kernels asked for")
+        lost_counts = [sum(a.correlation not in recorded and is_launch(a) for a in call.api_calls) for call in calls]
+        # A call that launched nothing, such as a last step that was cut off, must not pull the figures down.
+        whole = [call for call, lost in zip(calls, lost_counts, strict=True) if call.work and not lost]
         params: Params = {"file": Path(path).name, "range": name, "kernel": kernel_pattern and kernel_pattern.pattern}
         result = Result(
             name="trace",
@@ -69,13 +79,13 @@ def survey(
             metrics=totals | {"idle_us": sum(device.idle_us for device in devices)},
             samples={"kernel_time_us": [call.busy_ns / 1e3 for call in calls]},
             method={"timer": "recorded"},
-            warnings=_lost_kernels(recorded, calls) if on_gpu else [],
+            warnings=_lost_kernels(lost_counts),
             environment=environment,
         )
-        called = [event for call in calls for event in call.work]
+        called = [event for call in whole for event in call.work]
         operator_of = attribute.launching_operators(trace, called or work) if on_gpu else {}
         result.kernels = kernel_totals(called or work, operator_of)
-        _add_call_metrics(result, calls, call_bytes)
+        _add_call_metrics(result, whole, call_bytes)
         surveys.append(Survey(result, devices, calls))
     return surveys
 
@@ -99,27 +109,40 @@ def _call_ranges(trace: Trace, range_name: str | None, path: PathLike) -> dict[s
     return own_cases or {None: []}
 
 
+def _operators_inside(trace: Trace, ranges: Sequence[Event], pattern: re.Pattern[str] | None) -> list[Event]:
+    """The outermost within `ranges`, which may themselves lie inside an operator."""
+    index = attribute.RangeIndex(ranges := [call.range for call in attribute.operator_calls([], ranges)])
+    inside = [
+        event
+        for event in trace.host_ranges
+        if (number := index.number_of(event)) is not None and event.end_ns <= ranges[number].end_ns
+    ]
+    operators = attribute.outermost_operators(Trace(host_ranges=inside))[0]
+    return [operator for operator in operators if not pattern or pattern.search(operator.name)]
+
+
 def _add_call_metrics(result: Result, calls: Sequence[Call], call_bytes: int | None) -> None:
-    """A call that launched nothing, such as a last step that was cut off, does not pull the figures down."""
-    times_us = [time_us for call, time_us in zip(calls, result.samples["kernel_time_us"], strict=True) if call.work]
-    if times_us:
-        result.metrics["calls"] = len(times_us)
-    if times_us and median(times_us) > 0 and not result.warnings:
-        result.metrics["kernel_time_us"] = median(times_us)
+    if calls:
+        result.metrics["calls"] = len(calls)
+    if calls and (time_us := median([call.busy_ns / 1e3 for call in calls])) > 0:
+        result.metrics["kernel_time_us"] = time_us
         if call_bytes:
-            result.metrics |= {"bytes": call_bytes, "bandwidth_gb_s": call_bytes / median(times_us) / 1e3}
+            result.metrics |= {"bytes": call_bytes, "bandwidth_gb_s": call_bytes / time_us / 1e3}
     elif call_bytes and not result.warnings:
         raise BadInputError(
             f"--bytes needs a call with kernel time, and {result.params['file']} has none: give --range"
         )
 
 
-def _lost_kernels(recorded: set[int], calls: Sequence[Call]) -> list[Notice]:
-    silent = [sum(a.correlation not in recorded and is_launch(a) for a in call.api_calls) for call in calls]
-    if 2 * sum(map(bool, silent)) < len(calls) or not any(silent):  # the median stands on whole calls
+def _lost_kernels(lost_counts: Sequence[int]) -> list[Notice]:
+    if not any(lost_counts):
         return []
-    message = f"{sum(silent):,} launches in the calls have no kernel in the trace, so kernel times are too short"
-    return [Notice("lost_records", f"{message} and no median is given; synchronise before the profiler stops")]
+    message = (
+        f"{sum(lost_counts):,} launches in {sum(map(bool, lost_counts)):,} of {len(lost_counts):,} calls have "
+        "no kernel in the trace, so those calls read too short, and are left out of the figures for a call; "
+        "synchronise before the profiler stops"
+    )
+    return [Notice("lost_records", message)]
 
 
 def _listed(events: Sequence[Event]) -> str:

@@ -119,6 +119,8 @@ def test_own_kernel_is_timed_as_an_operator(results):
     [
         ("right(*a) + 1", "output is wrong"),
         ("memo.setdefault(0, right(*a))", "output is wrong"),
+        ("right(a[0].remainder_(9), *a[1:])", "output is wrong"),
+        ("(tables.buffer.zero_(), right(*a))[1]", "output is wrong"),
         ("1 / 0", "ZeroDivisionError"),
     ],
 )
@@ -160,6 +162,7 @@ def test_copies_run_in_real_processes_between_the_scripts(results):
         (f"{SPEC} --trace-url /proc/t.json", "--trace-url: cannot write"),
         (f"{SPEC} --trace-url {{oops}}", "--trace-url"),
         (f"{SPEC} --json /proc/r.json", "--json: cannot write"),
+        (f"{SPEC} --trace-url a.json --json a.json", "overwrite"),
         (f"{SPEC} --export-trace --no-profile", "--no-profile"),
         (f"{SPEC} --num-embeddings-list 2000000000 --embedding-dim-list 60000", "--num-embeddings"),
         (f"{SPEC} --batch-size 2000000000", "--batch-size"),
@@ -202,6 +205,15 @@ def test_replay_cuts_a_file_into_batches(tmp_path):
         ([1, 2, 5], [0, 1, 2, 3, 3]),
         ([3, 4, 6, 7, 8], [0, 1, 2, 4, 5]),
     ]
+
+
+def test_uneven_batches_are_each_rated_by_their_own_bytes(results):
+    lengths = torch.tensor([[1, 1, 3000]])
+    torch.save((torch.arange(3002), torch.tensor([0, 1, 2, 3002]), lengths), "r.pt")
+    [result] = results(f"{MANY} --requests-data-file r.pt --batch-size 1 --iters 9")
+    sizes = [256 + 64 * length for length in (1, 1, 3000)] * 3
+    rates = sorted(size / us / 1e3 for size, us in zip(sizes, result["samples"]["kernel_time_us"], strict=True))
+    assert result["metrics"]["bandwidth_gb_s"] == pytest.approx(rates[4])
 
 
 class MakesAFolder:

@@ -77,6 +77,20 @@ def test_steps_that_lost_kernels_give_no_median(result):
     assert ("kernel_time_us" in found["metrics"], found["warnings"][0]["code"]) == (False, "lost_records")
 
 
+def test_a_step_that_lost_a_kernel_is_no_change(cli):
+    events = steps(("mm", 30, 0), ("add", 20, 0), count=3)
+    save("a.json", *events)
+    save("b.json", *events[:-1])
+    output = cli("trace --diff a.json b.json")
+    assert ("No kernel" in output.out, "1 of 3 calls" in output.err) == (True, True)
+
+
+def test_range_inside_a_cpu_operator(result):
+    save("t.json", operator("aten::linear", 0, 50), operator("aten::t", 1, 2), operator("aten::addmm", 5, 40))
+    found = result("trace t.json --range aten::addmm")
+    assert (found["samples"]["kernel_time_us"], [row["name"] for row in found["kernels"]]) == ([40], ["aten::addmm"])
+
+
 def test_diff_is_by_call_and_ordered_by_effect(cli):
     save("a.json", *steps(("same", 9, 0), ("mm", 30, 0), ("old", 5, 0)))
     save("b.json", *steps(("same", 9, 0), ("mm", 20, 0), ("new", 40, 0), count=3))

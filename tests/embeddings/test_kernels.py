@@ -1,5 +1,7 @@
 """Both kernels against the float64 reference."""
 
+import random
+
 import pytest
 import torch
 
@@ -144,3 +146,20 @@ def test_strided_inputs_and_mixed_index_types(target):
 def test_malformed_call_is_refused(arguments, cause):
     with pytest.raises(BadInputError, match=cause):
         EmbeddingBags([TableSpec(5, 4, "fp32")] * 2)(*arguments)
+
+
+@pytest.mark.parametrize("pooling", ["sum", "none"])
+def test_no_offsets_at_all_take_the_kernel_outside_its_tensors(target, pooling):
+    look_up = target.numbered_rows(pooling=pooling, bounds_check="ignore", feature_tables=[0, 1, 0])
+    draw = random.Random(0)
+    for _ in range(200 if target.name == "cpu" else 10):
+        offsets = draw.choices([0, 1, 2, 3, 4, -1, 2**40, -(2**63), 2**63 - 1], k=7)
+        assert {value for row in look_up([0, 1, 2], offsets) for value in row} <= {0, 1, 2, 3, 5, 6}
+
+
+def test_a_first_call_in_inference_mode_does_not_break_later_ones(target):
+    look_up = target.numbered_rows()
+    with torch.inference_mode():
+        look_up([0], [0, 1, 1])
+    with pytest.raises(IndexError, match="index 9"):
+        look_up([9], [0, 1, 1])

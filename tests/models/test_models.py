@@ -93,10 +93,17 @@ def test_costs_from_shapes(fn, arguments, flops):
         (functional.conv_transpose1d, (ONES(1, 2, 5), ONES(2, 2, 3))),
         (functional.scaled_dot_product_attention, (*[ONES(1, 1, 4, 8)] * 3, ONES(4, 4))),
         (torch.sort, (ONES(9),)),
+        (torch.mm, (ONES(2, 2).to_sparse(), ONES(2, 2))),
     ],
 )
 def test_no_cost_where_shapes_do_not_determine_it(fn, arguments):
     assert [launch.cost for launch in anatomy(fn, *arguments).launches] == [None]
+
+
+def test_autocast_is_rated_in_the_type_that_it_computes_in():
+    with torch.autocast("cpu"):
+        [launch] = anatomy(functional.linear, ONES(2, 8), ONES(5, 8)).launches
+    assert launch.cost.dtype == "bfloat16"
 
 
 def test_peak_memory_is_what_is_alive_at_once():
@@ -120,14 +127,18 @@ def test_an_operator_is_rated_over_all_its_kernels_and_only_under_a_known_roof()
     ]
     tally = tally_of(*[[("gemm", 8), ("reduce", 2), ("add", 4)]] * 3)
     for reads_memory, add_share in ((True, {"roofline_pct": 25}), (False, {})):
-        gemm, add, reduce = labelled_kernels(tally, launches, Roofs(100, {"float32": 200}, lambda _, r=reads_memory: r))
+        gemm, add, reduce = labelled_kernels(
+            tally, launches, Roofs(100, {"float32": (200, 999)}, lambda _, r=reads_memory: r)
+        )
         assert (gemm.count, gemm.module, gemm.metrics["gflop_s"], gemm.metrics["roofline_pct"]) == (3, "fc", 100, 50)
         assert (reduce.metrics, add.metrics) == ({}, {"bytes": 10**5, "bandwidth_gb_s": 25, **add_share})
 
 
 def test_calls_that_differ_get_labels_but_no_rates():
     launches = [Launch("gemm", "mm", 1, "fc", Cost(10**6, 1000, "float32"))]
-    [row] = labelled_kernels(tally_of([("gemm", 8)], [("gemm", 8)] * 2), launches, Roofs(100, {"float32": 200}, bool))
+    [row] = labelled_kernels(
+        tally_of([("gemm", 8)], [("gemm", 8)] * 2), launches, Roofs(100, {"float32": (200, 999)}, bool)
+    )
     assert (row.count, row.module, row.metrics) == (3, "fc", {})
 
 
@@ -177,6 +188,7 @@ def test_code_that_comes_with_a_model_never_runs(cli):
         ("return torch.nn.Upsample(10**14), torch.ones(1, 1, 1)", "", 1, "ran out of memory"),
         ("return torch.nn.ReLU()", "", 2, "must return"),
         ("return torch.nn.ReLU(), torch.ones(1)", "--batch-size 8", 2, "no parameter batch_size"),
+        ("raise SystemExit(0)", "", 1, "SystemExit"),
         ("return (", "", 2, "SyntaxError"),
     ],
 )

@@ -2,6 +2,7 @@ import gc
 import os
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -235,3 +236,34 @@ def test_doctor_shows_versions_and_passes_a_right_timer(cli, monkeypatch):
     output = cli("doctor --device cpu").out
     assert f"torch {torch.__version__}" in output
     assert "can be trusted" in output
+
+
+def test_a_profiler_on_another_thread_or_in_its_warmup_is_reported():
+    with torch.autograd.profiler.profile(), ThreadPoolExecutor() as pool:
+        assert "another torch profiler" in str(pool.submit(kbench.measure, multiply).exception())
+    schedule = torch.profiler.schedule(wait=0, warmup=1, active=1)
+    with torch.profiler.profile(schedule=schedule), pytest.raises(kbench.KbenchError, match="another torch"):
+        kbench.measure(multiply)
+    assert kbench.measure(multiply, **QUICK).kernel_time_us
+
+
+def test_unseen_work_beside_a_tiny_operator_gets_no_rate_and_no_speedup():
+    def unseen():
+        spin_on_host(5000)
+        return MATRIX.t()
+
+    spin = spin_kernel(Cpu())
+    results = kbench.measure_all({"unseen": unseen, "seen": lambda: spin(500)}, flops=10**9, **QUICK)
+    assert ["gflop_s" in result.metrics for result in results.values()] == [False, True]
+    assert "speedup" not in repr(results).partition("warning")[0]
+
+
+def test_no_warmup_brings_no_hidden_calls():
+    calls = []
+    kbench.measure(lambda: calls.append(time.sleep(0.005)), warmup_ms=0, iters=3)
+    assert len(calls) < 20
+
+
+def test_a_small_flush_is_not_called_cold():
+    result = kbench.measure(multiply, cache="cold", flush_bytes=1000, **QUICK)
+    assert result.method["cache_state"].startswith("partly flushed" if Cpu().cache_bytes else "cold")

@@ -11,7 +11,7 @@ from kbench.embeddings.bags import EmbeddingBags
 from kbench.embeddings.spec import Lookup
 from kbench.embeddings.tables import Tables
 from kbench.embeddings.workload import Workload
-from kbench.errors import BadInputError, blaming
+from kbench.errors import BadInputError, KbenchError, blaming, describe
 from kbench.loading import load_callable, require_extra
 from kbench.timing.operators import as_operator
 
@@ -41,7 +41,7 @@ def factory_of(name: str, workload: Workload, device: torch.device) -> Factory:
     with blaming("--backend"):
         if ":" not in name:
             raise BadInputError(f"{name!r} is none of kbench, fbgemm, torch or package.module:factory")
-        return functools.partial(_users_own, name, load_callable(name))
+        return functools.partial(_UsersOwn, name, load_callable(name))
 
 
 def _kbench(tables: Tables, lookup: Lookup) -> Kernel:
@@ -55,20 +55,28 @@ def _fbgemm(workload: Workload, tables: Tables, lookup: Lookup) -> Kernel:
     return build_module(tables, lookup, workload.bounds_check_mode, workload.managed, index_dtype)
 
 
-def _users_own(name: str, factory: Factory, tables: Tables, lookup: Lookup) -> Kernel:
-    kernel = factory(tables, lookup)
-    if tables.device.type != "cpu":
-        return kernel
-    # The operator carries no arguments, so that `prepare` may return anything.
-    pending: list[tuple[Any, ...]] = []
-    outputs: list[torch.Tensor] = []
-    operator = as_operator(name.rpartition(":")[2], "() -> ()", lambda: outputs.append(kernel(*pending.pop())))
+class _UsersOwn:
+    """It gets copies of the tables and requests, so that it cannot change what others are checked and timed on."""
 
-    def call(*arguments: Any) -> torch.Tensor:
-        pending.append(arguments)
-        operator()
-        return outputs.pop()
+    def __init__(self, name: str, factory: Factory, tables: Tables, lookup: Lookup) -> None:
+        self._name, self._kernel = name, factory(tables.to(tables.device), lookup)
+        # The operator carries no arguments, so that `prepare` may return anything.
+        self._arguments: tuple[Any, ...] = ()
+        self._output: Any = None
+        self._run = as_operator(name.rpartition(":")[2], "() -> ()", self._call) if tables.buffer.is_cpu else self._call
 
-    if hasattr(kernel, "prepare"):
-        vars(call)["prepare"] = kernel.prepare
-    return call
+    def prepare(self, *request: torch.Tensor | None) -> Any:
+        copies = [None if part is None else part.clone() for part in request]
+        return self._kernel.prepare(*copies) if hasattr(self._kernel, "prepare") else copies
+
+    def __call__(self, *arguments: Any) -> Any:
+        self._arguments = arguments
+        try:
+            self._run()
+        except Exception as error:
+            raise KbenchError(f"{self._name} raised {describe(error)}") from error
+        output, self._output = self._output, None
+        return output
+
+    def _call(self) -> None:
+        self._output = self._kernel(*self._arguments)

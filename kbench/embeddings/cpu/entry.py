@@ -103,8 +103,8 @@ def build_worker(offset_bytes: int) -> Any:
             for bag in range(first, end):
                 status |= BAD_OFFSETS * (offsets[bag] > offsets[bag + 1])
             if not plan.is_pooled:  # the two ends are forced, so that bad offsets leave no row unwritten
-                first = 0 if task == 0 else max(offsets[first], 0)
-                end = index_count if task == task_count - 1 else min(offsets[end], index_count)
+                first = 0 if task == 0 else min(max(offsets[first], 0), index_count)
+                end = index_count if task == task_count - 1 else min(max(offsets[end], first), index_count)
             feature_address = job.plan + _PLAN_BYTES + feature * _FEATURE_BYTES
             routine = feature_at(feature_address).routine
             status |= call_routine(routine, job_address, feature_address, offsets_address, first, end)

@@ -132,9 +132,10 @@ def _write_bags(
     bags: tl.tuple,
     results: tl.tuple,
     chunk: tl.tensor,
-    ROW: tl.constexpr,
+    ROW_NUMBER: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
+    ROW: tl.constexpr = CONFIG.rows[ROW_NUMBER]  # Triton 3.6 cannot take this as an argument
     start, stop, output_row, is_live = bags
     output, status = results
     word = chunk * CONFIG.words + tl.arange(0, CONFIG.words)[None, :]
@@ -188,7 +189,7 @@ def embedding_bags(
     for number in tl.static_range(row_count):
         if (routine == number) & (chunk * CONFIG.words * CONFIG.rows[number].per_word < columns):
             if CONFIG.is_pooled:
-                _write_bags(feature, inputs, (start, stop, bag, is_live), results, chunk, CONFIG.rows[number], CONFIG)
+                _write_bags(feature, inputs, (start, stop, bag, is_live), results, chunk, number, CONFIG)
             else:
                 # Each index is a bag. The two ends are forced, so that bad offsets leave no row unwritten.
                 first = tl.where(is_first, 0, tl.min(tl.where(is_live, start, index_count)))
@@ -196,4 +197,4 @@ def embedding_bags(
                 for position in range(first, end, CONFIG.bags):
                     single = position + lane
                     singles = single, tl.minimum(single + 1, end), single, single < end
-                    _write_bags(feature, inputs, singles, results, chunk, CONFIG.rows[number], CONFIG)
+                    _write_bags(feature, inputs, singles, results, chunk, number, CONFIG)

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,20 +36,25 @@ class GpuKernel:
             tables.remapping_buffer,
         )
         self._output_dtype = getattr(torch, TORCH_DTYPE_NAMES[lookup.output_dtype])
-        self._statuses: dict[int, torch.Tensor] = {}  # one a thread, kept so that no call has to clear one
+        # One a thread, kept so that no call has to clear one. Graph replays write to one that nobody reads.
+        self._statuses: dict[int, torch.Tensor] = defaultdict(self._new_status)
+        self._unread_status = self._new_status()
+
+    def _new_status(self) -> torch.Tensor:
+        with torch.inference_mode(False):  # it outlives the caller's mode
+            return torch.zeros(1, dtype=torch.int32, device=self._device)
 
     def arguments(self, indices: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor) -> dict[str, Any]:
         config = self.config
         batch_size = (offsets.numel() - 1) // config.features
         output_rows = batch_size if config.is_pooled else indices.numel()
-        thread = threading.get_ident()
-        if thread not in self._statuses:
-            self._statuses[thread] = torch.zeros(1, dtype=torch.int32, device=self._device)
+        # Reading the status waits for the kernel, which a graph's capture forbids.
+        is_read = config.reports_faults and not (indices.is_cuda and torch.cuda.is_current_stream_capturing())
         values = (
             *self._tables,
             *(indices, offsets, weights),
             torch.empty(output_rows, config.output_columns, dtype=self._output_dtype, device=self._device),
-            self._statuses[thread],
+            self._statuses[threading.get_ident()] if is_read else self._unread_status,
             *(batch_size, indices.numel(), config),
         )
         return dict(zip(embedding_bags.arg_names, values, strict=True))
@@ -61,9 +67,8 @@ class GpuKernel:
         with torch.cuda.device_of(output):  # Triton launches on the current device
             if programs:
                 embedding_bags[(programs,)](**arguments, num_warps=_WARPS)
-            # Reading the status waits for the kernel, which a graph's capture forbids.
-            if not config.reports_faults or (output.is_cuda and torch.cuda.is_current_stream_capturing()):
-                return output, 0
+        if status is self._unread_status:
+            return output, 0
         if faults := int(status):
             status.zero_()
         return output, faults
