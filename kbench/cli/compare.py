@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
-from kbench.cli.comparison_options import RESULTS_PATH, deliver_comparison, gate_option, load, metric_option
+from kbench.cli.comparison_options import deliver_comparison, gate_option, metric_option
 from kbench.cli.output import Output, json_option, markdown_option
+from kbench.cli.result_inputs import RESULTS_PATH, load
 from kbench.errors import BadInputError
 from kbench.results.compare import compare
 

@@ -1,23 +1,16 @@
 """What `compare`, `ab`, `bisect` and `history` share."""
 
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import click
 
-from kbench.cli.output import Output, note
+from kbench.cli.output import Output
 from kbench.cli.values import Finite, options
-from kbench.errors import BadInputError, KbenchError
+from kbench.errors import KbenchError
 from kbench.results.compare import Comparison
 from kbench.results.compare_text import comparison_json, comparison_text
-from kbench.results.result import Result
-from kbench.results.sources import load_results
-from kbench.results.store import default_store
 from kbench.results.tables import plain
 from kbench.runs.ab import LEAST_PAIRS, Plan
-
-RESULTS_PATH = click.Path(exists=True, path_type=Path)
 
 
 class Percent(Finite):
@@ -50,13 +43,6 @@ plan_options = options(
 
 def take_plan(given: dict[str, Any]) -> Plan:
     return Plan(**{name: given.pop(name) for name in ("metrics", "detect", "max_pairs", "budget_s")})
-
-
-def load(paths: Sequence[Path], keep_samples: bool = True) -> list[Result]:
-    """From `paths`, or else from the store. A bad file inside a folder is named and skipped."""
-    if not paths and not default_store().is_dir():
-        raise BadInputError(f"there is no store at {default_store()}: measure with --save, or name result files")
-    return load_results(paths or [default_store()], lambda problem: note(f"skipped: {plain(problem)}"), keep_samples)
 
 
 def deliver_comparison(comparison: Comparison, output: Output, fail_above: float | None, footer: str = "") -> None:

@@ -8,8 +8,9 @@ from typing import Any
 
 import click
 
-from kbench.cli.comparison_options import RESULTS_PATH, Percent, load, metric_option
+from kbench.cli.comparison_options import Percent, metric_option
 from kbench.cli.output import Output, json_option, markdown_option, note
+from kbench.cli.result_inputs import load, results_argument
 from kbench.cli.values import was_given
 from kbench.errors import BadInputError, KbenchError
 from kbench.results.history import Series, histories, is_committed
@@ -21,7 +22,7 @@ _FINDINGS_POSTED = 20
 
 
 @click.command()
-@click.argument("paths", nargs=-1, type=RESULTS_PATH, metavar="[RESULTS]...")
+@results_argument
 @click.option("--case", default="", help="Only cases with this text in their name or parameters.")
 @metric_option
 @click.option("--since", metavar="COMMIT", help="Start at this commit, to accept the changes before it.")

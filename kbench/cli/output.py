@@ -64,6 +64,7 @@ class Output:
         measure: Callable[[], Sequence[Result]],
         details: Callable[[Sequence[Result]], list[str]] | None = None,
         with_table: bool = True,
+        with_warnings: bool = True,
     ) -> None:
         """Run `measure`, then store and print its results. Exits with 1 if any of them is a failure."""
         with _stdout_to_stderr():  # whatever users' code prints is no part of the results
@@ -75,7 +76,7 @@ class Output:
                 note(f"saved as {add_to_store(default_store(), results)}")
         finally:
             self.emit("\n\n".join(sections), lambda: encode_results(results))
-        for line in warning_lines(results):
+        for line in warning_lines(results) if with_warnings else ():
             click.echo(line, err=True)
         if any(result.error for result in results):
             click.get_current_context().exit(1)

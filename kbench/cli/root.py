@@ -12,6 +12,7 @@ import click
 
 import kbench
 from kbench.errors import KbenchError, describe
+from kbench.runs.lifetime import end_with_parent_if_asked
 
 _INTERRUPTED = 130
 
@@ -24,6 +25,11 @@ COMMANDS = {
     "ab": "Compare two commands or commits, in pairs of fresh processes.",
     "bisect": "Find the commit that slowed a case.",
     "history": "Show cases over commits, and find where they changed.",
+    "sweep": "Run a grid of cases in fresh processes, here or on a cluster.",
+    "report": "Draw results as one HTML file.",
+    "export": "Write results in PyTorch's v3 format, pytest-benchmark's, or CSV.",
+    "query": "Run ClickHouse SQL over results.",
+    "upload": "Send results to PyTorch's benchmark upload API.",
     "llm": "Measure an LLM server: time to first token, time per token and throughput.",
     "doctor": "Test whether the timer can be trusted on this machine.",
 }
@@ -58,6 +64,7 @@ CONTEXT_SETTINGS: dict[str, Any] = {
 def main(*command: str, arguments: Sequence[str] | None = None) -> NoReturn:
     """Run `kbench`, or with `command` that part of it, on the process's arguments."""
     if arguments is None:
+        end_with_parent_if_asked()
         # Collecting while torch imports, and again as Python exits, takes a quarter of a short command.
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)

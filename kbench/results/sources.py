@@ -2,9 +2,9 @@
 
 import codecs
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -27,27 +27,48 @@ class _Keys(msgspec.Struct):
     benchmarks: msgspec.Raw = msgspec.Raw()
 
 
-def load_results(
-    paths: Iterable[Path], skip: Callable[[str], None] | None = None, keep_samples: bool = True
-) -> list[Result]:
+Skip = Callable[[str], None] | None
+Item = TypeVar("Item")
+
+
+def load_results(paths: Iterable[Path], skip: Skip = None, keep_samples: bool = True) -> list[Result]:
     """A bad file inside a folder goes to `skip`, if there is one. Any other bad file is an error."""
-    results = []
+
+    def decode(content: bytes, path: Path) -> list[Result]:
+        results = _checked(_decoder_for(content, path)(content, path), path)
+        for result in () if keep_samples else results:
+            result.samples = {}
+        return results
+
+    return _load(paths, skip, decode)
+
+
+def load_records(paths: Iterable[Path], skip: Skip, benchmark_name: str, origin: Mapping[str, Any]) -> list[Any]:
+    """As v3 records. Those that are in that format already pass through untouched, as raw JSON."""
+
+    def decode(content: bytes, path: Path) -> list[Any]:
+        decoder = _decoder_for(content, path)
+        if decoder is v3.decode:
+            return v3.raw_records(content, path)
+        return v3.records(_checked(decoder(content, path), path), benchmark_name, origin)
+
+    return _load(paths, skip, decode)
+
+
+def _load(paths: Iterable[Path], skip: Skip, decode: Callable[[bytes, Path], list[Item]]) -> list[Item]:
+    items: list[Item] = []
     for path in paths:
-        is_folder, count_before = path.is_dir(), len(results)
+        is_folder, count_before = path.is_dir(), len(items)
         for file in _files_in(path) if is_folder else [path]:
             try:
-                loaded = _load_file(file)
+                items += _load_file(file, decode)
             except BadInputError as error:
                 if not (is_folder and skip):
                     raise
                 skip(str(error))
-                continue
-            for result in () if keep_samples else loaded:
-                result.samples = {}
-            results += loaded
-        if len(results) == count_before:
+        if len(items) == count_before:
             raise BadInputError(f"{path} holds no results")
-    return results
+    return items
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -55,7 +76,7 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted((path for path in found if not path.name.startswith(".")), key=str)
 
 
-def _load_file(path: Path) -> list[Result]:
+def _load_file(path: Path, decode: Callable[[bytes, Path], list[Item]]) -> list[Item]:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise BadInputError(f"{path} is larger than {bytes_text(MAX_FILE_BYTES)}, the limit for a result file")
@@ -63,13 +84,16 @@ def _load_file(path: Path) -> list[Result]:
     except OSError as error:
         raise BadInputError(f"cannot read {path}: {error.strerror}") from error
     try:
-        results = _decode(content, path)
+        return decode(content, path)
     except (BadInputError, msgspec.DecodeError, UnicodeDecodeError) as error:
         if found := _NOT_A_NUMBER.search(content):
             raise BadInputError(f"{path} holds {found[1].decode()} where a number should be") from error
         if isinstance(error, BadInputError):
             raise
         raise BadInputError(f"{path} is damaged, or in a format that kbench does not know: {error}") from error
+
+
+def _checked(results: list[Result], path: Path) -> list[Result]:
     for result in results:
         is_unsampled = any(name in result.metrics and not values for name, values in result.samples.items())
         if not result.error and (is_unsampled or not result.metrics):
@@ -77,16 +101,16 @@ def _load_file(path: Path) -> list[Result]:
     return results
 
 
-def _decode(content: bytes, path: Path) -> list[Result]:
+def _decoder_for(content: bytes, path: Path) -> Callable[[bytes, Path], list[Result]]:
     if content.startswith(_OWN_START):
-        return decode_results(content, path)
+        return decode_results
     if not content.startswith((b"{", b"[")):
         cause = f"starts with {content[:12]!r}, and results are JSON in UTF-8" if content else "is empty"
         raise BadInputError(f"{path} {cause}")
     if content.startswith(b"{") and not v3.is_line_by_line(content):
         keys = msgspec.json.decode(content, type=_Keys)
         if keys.results or isinstance(keys.schema_version, int):
-            return decode_results(content, path)
+            return decode_results
         if keys.benchmarks:
-            return pytest_benchmark.decode(content, path)
-    return v3.decode(content, path)
+            return pytest_benchmark.decode
+    return v3.decode

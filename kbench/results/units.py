@@ -1,6 +1,7 @@
 """Numbers as people read them, with no more digits than a measurement supports."""
 
 import math
+import re
 
 _TIME_UNITS = ((1e6, "s"), (1e3, "ms"), (1.0, "us"))
 _BYTE_UNITS = ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1.0, "B"))
@@ -47,6 +48,14 @@ def metric_text(name: str, value: float) -> str:
     if name.endswith("_per_s"):
         return f"{significant(value)}/s"
     return f"{value:,}" if isinstance(value, int) else significant(value)
+
+
+def with_deviation(name: str, mean: float, deviation: float) -> str:
+    """Both in the mean's unit and to its last digit, as in 22.1 ± 0.4 us."""
+    number, unit = re.split(r"(?<=\d)(?![\d.,])", metric_text(name, mean), maxsplit=1)
+    shown = float(number.replace(",", ""))
+    scale = 10 ** round(math.log10(shown / mean)) if shown else 1
+    return f"{number} ± {deviation * scale:,.{len(number.partition('.')[2])}f}{unit}"
 
 
 def _scaled(value: float, units: tuple[tuple[float, str], ...], digits: int = 3) -> str:

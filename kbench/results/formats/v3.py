@@ -57,20 +57,19 @@ class _Record(msgspec.Struct):
     metric: _Metric | None = None
 
 
+class _HasMetric(msgspec.Struct):
+    metric: _Metric | None = None
+
+
 def is_line_by_line(content: bytes) -> bool:
     return _VALUE_AFTER_VALUE.search(content) is not None
 
 
 def decode(content: bytes, source: PathLike) -> list[Result]:
     """A list, one record, or one of those a line. Neighbouring records of one run become one result."""
-    decoder = msgspec.json.Decoder(list[_Record] | _Record, strict=False)
-    values = decoder.decode_lines(content) if is_line_by_line(content) else [decoder.decode(content)]
-    records = [record for value in values for record in (value if isinstance(value, list) else [value])]
+    records = _split(content, _Record)
     if not any(record.metric for record in records):
-        raise BadInputError(
-            f"{source} is not a result file of kbench or pytest-benchmark, "
-            "nor of PyTorch's v3 format: no record has a `metric`"
-        )
+        raise _no_metric(source)
     results: list[Result] = []
     previous = None
     for record in records:
@@ -91,6 +90,29 @@ def decode(content: bytes, source: PathLike) -> list[Result]:
     if not results:
         raise BadInputError(f"{source} has no samples: every record's benchmark_values is empty")
     return results
+
+
+def raw_records(content: bytes, source: PathLike) -> list[msgspec.Raw]:
+    is_lines = is_line_by_line(content)
+    values = msgspec.json.Decoder(msgspec.Raw).decode_lines(content) if is_lines else [msgspec.Raw(content)]
+    split_list, probe = msgspec.json.Decoder(list[msgspec.Raw]).decode, msgspec.json.Decoder(_HasMetric).decode
+    found = [raw for value in values for raw in (split_list(value) if memoryview(value)[0] == ord("[") else [value])]
+    if with_metric := [raw for raw in found if probe(raw).metric]:
+        return with_metric
+    raise _no_metric(source)
+
+
+def _split(content: bytes, shape: Any) -> list[Any]:
+    decoder = msgspec.json.Decoder(list[shape] | shape, strict=False)
+    values = decoder.decode_lines(content) if is_line_by_line(content) else [decoder.decode(content)]
+    return [record for value in values for record in (value if isinstance(value, list) else [value])]
+
+
+def _no_metric(source: PathLike) -> BadInputError:
+    return BadInputError(
+        f"{source} is not a result file of kbench or pytest-benchmark, nor of PyTorch's v3 format: "
+        "no record has a `metric`"
+    )
 
 
 def _empty_result(record: _Record) -> Result:
@@ -163,5 +185,8 @@ def _shared_fields(result: Result, benchmark_name: str, origin: Mapping[str, Any
     return {key: value for key, value in fields.items() if value}
 
 
-def encode(found: Sequence[Json], each_row: bool = False) -> bytes:
-    return msgspec.json.Encoder().encode_lines(found) if each_row else msgspec.json.encode(found) + b"\n"
+def encode(found: Sequence[Any], each_row: bool = False) -> bytes:
+    if not each_row:
+        return msgspec.json.encode(found) + b"\n"
+    lines = (msgspec.json.encode(record) for record in found)
+    return b"".join((msgspec.json.format(line, indent=-1) if b"\n" in line else line) + b"\n" for line in lines)

@@ -1,0 +1,35 @@
+"""`kbench export`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from kbench.cli.output import STANDARD_OUTPUT, check_output_path, note, write_output
+from kbench.cli.result_inputs import benchmark_name_option, load, load_as_records, results_argument
+from kbench.errors import BadInputError
+from kbench.results.formats import pytest_benchmark, spreadsheet, v3
+
+
+@click.command()
+@results_argument
+@click.option("--format", "form", type=click.Choice(["oss-v3", "pytest-benchmark", "csv"]), required=True)
+@click.option("-o", "--output", metavar="FILE", default=STANDARD_OUTPUT, help="- for standard output.")
+@click.option("--each-row", is_flag=True, help="Write v3 as a record a line, not as a list.")
+@benchmark_name_option
+def command(paths: Sequence[Path], form: str, output: str, each_row: bool, benchmark_name: str) -> None:
+    """Write RESULTS, or the store, in another tool's format."""
+    check_output_path(output, "--output", paths)
+    if form == "oss-v3":
+        content = v3.encode(load_as_records(paths, benchmark_name), each_row)
+        if output.endswith(".jsonl"):
+            note("PyTorch's uploaders read only files whose name ends in .json")
+    elif each_row:
+        raise BadInputError("--each-row goes with --format oss-v3")
+    else:
+        content = (
+            spreadsheet.encode(load(paths, keep_samples=False))
+            if form == "csv"
+            else pytest_benchmark.encode(load(paths))
+        )
+    write_output(output, content)

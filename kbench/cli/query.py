@@ -1,0 +1,54 @@
+"""`kbench query`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+import msgspec
+
+from kbench.cli.result_inputs import benchmark_name_option, load_as_records, results_argument
+from kbench.cli.values import choice
+from kbench.errors import BadInputError
+from kbench.loading import require_extra
+from kbench.results.database import query
+from kbench.results.formats.spreadsheet import csv_lines
+from kbench.results.tables import table
+
+_MOST_TABLE_ROWS = 1000
+
+
+@click.command()
+@click.argument("sql")
+@results_argument
+@click.option(
+    "--format", "form", type=choice(["text", "markdown", "csv", "json"]), default="text", help="json is a row a line."
+)
+@benchmark_name_option
+def command(sql: str, paths: Sequence[Path], form: str, benchmark_name: str) -> None:
+    """Run ClickHouse SQL over RESULTS, or the store, as the table oss_ci_benchmark_v3."""
+    require_extra("sql", "chdb")
+    if not sql.strip():
+        raise BadInputError("the query is empty")
+    answer = query(
+        load_as_records(paths, benchmark_name), sql, "JSONEachRow" if form == "json" else "JSONCompactEachRowWithNames"
+    )
+    try:
+        lines = [] if form == "json" else msgspec.json.Decoder(list).decode_lines(answer)
+    except (msgspec.DecodeError, UnicodeDecodeError):  # the query has a FORMAT clause of its own
+        lines = []
+    if not lines:
+        click.echo(answer, nl=False)
+        return
+    headings, *rows = (
+        [msgspec.json.encode(v).decode() if isinstance(v, list | dict) else v for v in line] for line in lines
+    )
+    if form == "csv":
+        click.echo(csv_lines([headings, *rows]), nl=False)
+        return
+    cells = [dict(zip(headings, map(str, row), strict=True)) for row in rows[:_MOST_TABLE_ROWS]]
+    text_columns = (
+        [name for name, value in zip(headings, rows[0], strict=True) if isinstance(value, str)] if rows else []
+    )
+    click.echo(table(cells, form == "markdown", text_columns) if cells else "No rows.")
+    if len(rows) > len(cells):
+        click.echo(f"\nThese are the first {len(cells):,} of {len(rows):,} rows; --format csv or json gives all.")

@@ -1,0 +1,37 @@
+"""Results that a command reads: the named files and folders, or else the store."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kbench.cli.output import note
+from kbench.errors import BadInputError
+from kbench.results.formats.origin import current_origin
+from kbench.results.result import Result
+from kbench.results.sources import load_records, load_results
+from kbench.results.store import default_store
+from kbench.results.tables import plain
+
+RESULTS_PATH = click.Path(exists=True, path_type=Path)
+results_argument = click.argument("paths", nargs=-1, type=RESULTS_PATH, metavar="[RESULTS]...")
+benchmark_name_option = click.option("--benchmark-name", default="kbench", help="The v3 records' benchmark.name.")
+
+
+def load(paths: Sequence[Path], keep_samples: bool = True) -> list[Result]:
+    return load_results(_or_store(paths), _skip, keep_samples)
+
+
+def load_as_records(paths: Sequence[Path], benchmark_name: str = "kbench") -> list[Any]:
+    return load_records(_or_store(paths), _skip, benchmark_name, current_origin())
+
+
+def _or_store(paths: Sequence[Path]) -> Sequence[Path]:
+    if not paths and not default_store().is_dir():
+        raise BadInputError(f"there is no store at {default_store()}: measure with --save, or name result files")
+    return paths or [default_store()]
+
+
+def _skip(problem: str) -> None:
+    note(f"skipped: {plain(problem)}")

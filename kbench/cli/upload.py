@@ -1,0 +1,37 @@
+"""`kbench upload`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from kbench.cli.result_inputs import RESULTS_PATH, benchmark_name_option, load_as_records
+from kbench.errors import BadInputError
+from kbench.results.formats.origin import current_origin
+from kbench.results.units import bytes_text, counted
+from kbench.results.upload import Credentials, plan_uploads, send
+from kbench.web import check_private_channel
+
+_VARIABLES = "UPLOADER_USERNAME", "UPLOADER_PASSWORD"
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True, type=RESULTS_PATH, metavar="RESULTS...")
+@click.option("--url", required=True, help="The upload API: https, or http on this machine.")
+@click.option("--dry-run", is_flag=True, help="Show what would be sent, and send nothing.")
+@click.option("--repo", metavar="OWNER/NAME", help="[default: from GitHub Actions or git]")
+@click.option("--branch", "head_branch", help="[default: each result's]")
+@click.option("--commit", "head_sha", help="[default: each result's]")
+@benchmark_name_option
+def command(paths: Sequence[Path], url: str, dry_run: bool, benchmark_name: str, **given: str | None) -> None:
+    """Send RESULTS as v3 records. The credentials come from UPLOADER_USERNAME and UPLOADER_PASSWORD."""
+    check_private_channel(url, "--url")
+    if not dry_run and (missing := [name for name in _VARIABLES if not os.environ.get(name)]):
+        raise BadInputError(f"set {' and '.join(missing)}")
+    credentials = Credentials(*(os.environ.get(name, "") for name in _VARIABLES))
+    overrides = {key: value for key, value in given.items() if value}
+    for upload in plan_uploads(load_as_records(paths, benchmark_name), current_origin(), overrides):
+        outcome = "would send" if dry_run else send(url, credentials, upload)
+        size = f"{counted(upload.record_count, 'record')}, {bytes_text(len(upload.content))}"
+        click.echo(f"{outcome}: {upload.s3_path} ({size})")

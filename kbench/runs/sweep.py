@@ -1,0 +1,49 @@
+"""Runs a sweep's jobs in shuffled order, over slots."""
+
+import collections
+import contextlib
+import random
+import threading
+from collections.abc import Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+
+from tqdm import tqdm
+
+from kbench.errors import KbenchError
+from kbench.runs.slots import Slot, SlotLostError, Stage
+from kbench.runs.sweep_file import Job
+from kbench.runs.sweep_folder import SweepFolder
+
+
+def run_sweep(jobs: Sequence[Job], stages: Sequence[Stage], folder: SweepFolder, timeout_s: float) -> None:
+    shuffled = random.sample(jobs, len(jobs))  # so that drift over the sweep favours no case
+    cancelled = threading.Event()
+    lost: set[Slot] = set()
+
+    def work(slot: Slot, waiting: collections.deque[Job]) -> None:
+        with contextlib.suppress(IndexError):
+            while not cancelled.is_set():
+                job = waiting.popleft()
+                try:
+                    folder.write(job, slot(job.point, timeout_s, cancelled))
+                except SlotLostError:
+                    waiting.append(job)
+                    lost.add(slot)
+                    return
+                progress.update()
+
+    with tqdm(total=len(jobs), unit="run", leave=False, disable=None) as progress:
+        for stage in stages:
+            waiting = collections.deque(job for job in shuffled if stage.takes(job.point))
+            while waiting:
+                slots = [slot for slot in stage.slots if slot not in lost]
+                if not slots:
+                    raise KbenchError("every node has gone; run this again to resume")
+                with ThreadPoolExecutor(len(slots)) as pool:
+                    try:
+                        futures = [pool.submit(work, slot, waiting) for slot in slots]
+                        for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                            future.result()
+                    except BaseException:
+                        cancelled.set()
+                        raise
