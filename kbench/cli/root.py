@@ -19,6 +19,8 @@ _INTERRUPTED = 130
 COMMANDS = {
     "embeddings": "Time table-batched embedding kernels.",
     "model": "Time the kernels of a model's forward pass.",
+    "pipeline": "Time requests through a queue, copies and a model.",
+    "serve": "Serve models over HTTP, with a benchmark route.",
     "trace": "Show the kernel table of any Kineto trace.",
     "compare": "Compare two results, or two folders of runs.",
     "ab": "Compare two commands or commits, in pairs of fresh processes.",

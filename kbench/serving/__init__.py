@@ -1,0 +1,1 @@
+"""The inference pipeline, its benchmark, and a server built on it."""

@@ -1,0 +1,81 @@
+"""Where a stage runs and how it is timed: on a GPU, a stream of its own with events round each step."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from kbench.models.model import map_tensors, tensors_in
+from kbench.timing.device import Device
+
+Step = Callable[[Any], Any]
+
+
+class HostSpan(NamedTuple):
+    duration_ns: int
+
+    def wait(self) -> None:
+        """The step had finished when it returned."""
+
+    def duration_ms(self) -> float:
+        return self.duration_ns / 1e6
+
+
+class StreamSpan(NamedTuple):
+    start: torch.cuda.Event
+    end: torch.cuda.Event
+
+    def wait(self) -> None:
+        self.end.synchronize()
+
+    def duration_ms(self) -> float:
+        return self.start.elapsed_time(self.end)
+
+
+Span = HostSpan | StreamSpan
+
+
+class HostLane:
+    def run(self, step: Step, value: Any, after: Span | None) -> tuple[Any, Span]:
+        start_ns = time.perf_counter_ns()
+        value = step(value)
+        return value, HostSpan(time.perf_counter_ns() - start_ns)
+
+
+class StreamLane:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+
+    def run(self, step: Step, value: Any, after: Span | None) -> tuple[Any, Span]:
+        """Launches `step` to run once `after`, which made `value` on another stream, has ended."""
+        span = StreamSpan(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True))
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            if isinstance(after, StreamSpan):
+                self._stream.wait_event(after.end)
+                for tensor in tensors_in(value):
+                    if tensor.device == self._device:
+                        # Or the allocator could give its memory back to the other stream while this one reads it.
+                        tensor.record_stream(self._stream)
+            span.start.record(self._stream)
+            value = step(value)
+            span.end.record(self._stream)
+        return value, span
+
+
+Lane = HostLane | StreamLane
+
+
+def new_lane(device: Device) -> Lane:
+    return StreamLane(device.torch_device) if device.is_asynchronous else HostLane()
+
+
+def pinned(value: Any) -> Any:
+    """Only a copy from pinned memory overlaps compute. What is pinned already stays as it is."""
+    return map_tensors(lambda tensor: tensor.pin_memory(), value)
+
+
+def copied(value: Any, device: torch.device | str) -> Any:
+    """Launches the copies on the current stream. Towards the host, torch pins the buffers itself."""
+    return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), value)
