@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kbench.models.model import map_tensors, tensors_in
+from kbench.models.model import map_tensors
 from kbench.timing.device import Device
 
 Step = Callable[[Any], Any]
@@ -54,14 +54,17 @@ class StreamLane:
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             if isinstance(after, StreamSpan):
                 self._stream.wait_event(after.end)
-                for tensor in tensors_in(value):
-                    if tensor.device == self._device:
-                        # Or the allocator could give its memory back to the other stream while this one reads it.
-                        tensor.record_stream(self._stream)
+                _mapped(self._claim, value)
             span.start.record(self._stream)
             value = step(value)
             span.end.record(self._stream)
         return value, span
+
+    def _claim(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Or the allocator could give its memory back to the other stream while this one reads it."""
+        if tensor.device == self._device:
+            tensor.record_stream(self._stream)
+        return tensor
 
 
 Lane = HostLane | StreamLane
@@ -73,9 +76,16 @@ def new_lane(device: Device) -> Lane:
 
 def pinned(value: Any) -> Any:
     """Only a copy from pinned memory overlaps compute. What is pinned already stays as it is."""
-    return map_tensors(lambda tensor: tensor.pin_memory(), value)
+    return _mapped(lambda tensor: tensor.pin_memory(), value)
 
 
 def copied(value: Any, device: torch.device | str) -> Any:
     """Launches the copies on the current stream. Towards the host, torch pins the buffers itself."""
-    return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), value)
+    return _mapped(lambda tensor: tensor.to(device, non_blocking=True), value)
+
+
+def _mapped(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """The usual shapes go round pytree, which would be much of what the pipeline adds to a request."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    return tuple([_mapped(function, item) for item in value]) if type(value) is tuple else map_tensors(function, value)

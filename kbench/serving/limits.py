@@ -8,6 +8,7 @@ MAX_NEW_TOKENS = 8192
 MAX_TOKENS = 131_072  # of a request: its rows, times the longest prompt and its new tokens
 MAX_IMAGE_SIDE = 8192
 MAX_PIXELS = 64 << 20  # in all images of a request
+MAX_OUTPUT_NUMBERS = 16 << 20  # in a reply of more rows than the model's example has
 MAX_BENCHMARK_S = 600
 MAX_WARMUP_S = 60
 MAX_STREAMS = 64

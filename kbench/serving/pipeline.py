@@ -162,6 +162,7 @@ class Pipeline:
             # A worker that ran ahead of its stream would take jobs from idle ones, and hold up their copies back.
             if stage != COPY_IN:
                 span.wait()
+            if stage == (COPY_OUT if self.device.is_asynchronous else COMPUTE):
                 job.stages_ms = {name: span.duration_ms() for name, span in job.spans.items()}
         except BaseException as error:  # even sys.exit() in a model must not leave a caller waiting
             job.value = None

@@ -1,5 +1,6 @@
 """The server's routes."""
 
+import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Sequence
@@ -53,6 +54,8 @@ def _guarded(handler: Handler, api_key: str | None, is_open: bool) -> Handler:
             return error_reply(error.status, str(error))
         except BadInputError as error:
             return error_reply(422, str(error))
+        except asyncio.CancelledError:
+            return error_reply(503, "the server is stopping")
         except Exception as error:
             _log.error("%r failed: %s", request.scope["path"], describe(error))
             return error_reply(500, describe(error))

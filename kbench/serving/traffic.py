@@ -12,6 +12,9 @@ from kbench.models.model import Inputs
 from kbench.serving.pipeline import Job, Pipeline
 from kbench.serving.timings import Timings, with_queue
 
+# A sleep runs late by about this. Spinning instead would keep the interpreter from the workers.
+_OVERSLEEP_NS = 200_000
+
 
 class Traffic:
     """One run. It keeps the times of every request, and the outputs of only one."""
@@ -38,12 +41,12 @@ class Traffic:
         return self._wait()
 
     def scheduled(self, due_times_s: Iterable[float], count: int) -> "Traffic":
-        """Latency runs from when a request was due, so a late sender hides nothing."""
+        """A late request's latency runs from when it was due, so a late sender hides nothing."""
         self._total = count
         start_ns = time.perf_counter_ns()
         for due_s in itertools.islice(due_times_s, count):
             due_ns = start_ns + round(due_s * 1e9)
-            wait_s = (due_ns - time.perf_counter_ns()) / 1e9
+            wait_s = (due_ns - _OVERSLEEP_NS - time.perf_counter_ns()) / 1e9
             if self._ended.wait(min(wait_s, threading.TIMEOUT_MAX)) if wait_s > 0 else self._ended.is_set():
                 break
             now_ns = time.perf_counter_ns()

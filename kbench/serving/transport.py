@@ -67,6 +67,6 @@ class EventStream(StreamingResponse):
         self._events, self._held = events, held
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._held, contextlib.suppress(HttpError):
+        with self._held, contextlib.suppress(HttpError, asyncio.CancelledError):  # the client or server left
             async with contextlib.aclosing(self._events):
                 await while_connected(receive, self.stream_response(send))

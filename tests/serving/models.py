@@ -37,6 +37,10 @@ def centred():
     return Calling(lambda rows: rows - rows.mean(0)), torch.zeros(2, 2)
 
 
+def wide():
+    return Calling(lambda rows: rows.expand(-1, 1 << 20)), torch.zeros(1, 1)
+
+
 def failing():
     calls = iter(range(1_000_000))
 

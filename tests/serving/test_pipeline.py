@@ -160,7 +160,7 @@ def test_paced_latency_runs_from_when_a_request_was_due(run):
     assert result.samples["latency_ms"][-1] >= 20 * 10 - 19
     assert result.samples["queue_ms"][-1] >= 19 * 10 - 19
     assert "backlog" in [notice.code for notice in result.warnings]
-    assert run(lambda _: None, rate_per_s=100, num_iters=11).metrics["duration_ms"] >= 100
+    assert run(lambda _: None, rate_per_s=100, num_iters=11).metrics["duration_ms"] >= 99
 
 
 def test_throughput_is_samples_from_first_request_to_last_response():

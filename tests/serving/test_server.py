@@ -54,6 +54,7 @@ def call(tiny):
         forward("slow", batch_size=4),
         forward("centred"),
         forward("failing"),
+        forward("wide"),
     ]
     with serving(tiny, endpoints, num_workers=2, max_queue_size=32) as client:
         yield client
@@ -313,6 +314,8 @@ def test_a_full_queue_gives_503_and_recovers(call):
         (f"{TEXT}/benchmark?format=xml", {}, "format"),
         ("/v2/models/images/benchmark", {"input_image_shape": [8000, 8000, 3], "batch_size": 2}, "input_image_shape"),
         ("/v2/models/dlrm/benchmark", {"batch_size": 3}, "batch_size"),
+        ("/v2/models/wide/benchmark", {"batch_size": 17}, "batch_size"),
+        ("/v2/models/wide/infer", {"inputs": [[[0]] * 17]}, "length <= 16"),
         (f"{TEXT}/infer", {}, "prompt"),
         (f"{TEXT}/infer", {"prompt": ""}, "prompt"),
         (f"{TEXT}/infer", {"prompt": "a" * 1_000_001}, "prompt"),
@@ -364,6 +367,15 @@ def test_a_key_guards_all_but_health(tmp_path):
                 assert call(path, body, headers).status == 401
         assert call("/v2", headers={"Authorization": "Bearer right"}).status == 200
         assert call("/v2/health/ready").status == 200
+
+
+def test_stopping_the_server_answers_what_is_still_running(tmp_path, monkeypatch):
+    monkeypatch.setattr(server_module, "_SHUTDOWN_GRACE_S", 0.1)
+    with serving(tmp_path, [forward("slow")]) as call:
+        connection = call.send("/v2/models/slow/benchmark", {"seconds_to_run": 500})
+        wait_until(lambda: call.endpoints["slow"].batcher._running)
+    with contextlib.closing(connection):
+        assert connection.getresponse().status == 503
 
 
 def test_timers_and_readiness_on_an_asynchronous_device(tmp_path, monkeypatch):

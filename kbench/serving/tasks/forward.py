@@ -13,7 +13,7 @@ from kbench.models.spec import BUILT_IN, HUGGING_FACE_PREFIX
 from kbench.results.result import Params
 from kbench.serving.agreement import outputs_agree
 from kbench.serving.config import EndpointConfig
-from kbench.serving.limits import MAX_BATCH_SIZE
+from kbench.serving.limits import MAX_BATCH_SIZE, MAX_OUTPUT_NUMBERS
 from kbench.serving.schemas import BenchmarkRequest, ForwardRequest, decode_body
 from kbench.serving.tasks.task import Task, Work
 from kbench.timing.device import Device
@@ -35,6 +35,7 @@ class Forward(Task):
                 raise BadInputError("batch_size: this model's rows depend on each other, so it must be 1") from error
         self._model, self._example = model, model.inputs()
         self._tensors = tensors_in(self._example)
+        self._most_rows = _most_rows(model, device) if self._is_row_wise else model.batch_size or 1
         self.params = model_params(spec, model)
         # On a GPU, a token beyond the table would break the device for every caller.
         tables = [module.num_embeddings for module in model.module.modules() if isinstance(module, torch.nn.Embedding)]
@@ -64,9 +65,10 @@ class Forward(Task):
         return Work(inputs=self._example, rows=self._model.batch_size or 1)
 
     def benchmark_params(self, options: BenchmarkRequest) -> Params:
-        fixed = self._model.batch_size or 1
-        if not self._is_row_wise and options.batch_size not in (None, fixed):
-            raise BadInputError(f"batch_size: this model takes only batches of {fixed}; the config file sets that")
+        if not self._is_row_wise and options.batch_size not in (None, self._most_rows):
+            raise BadInputError(f"batch_size: this model takes only {self._most_rows}; the config file sets that")
+        if (options.batch_size or 1) > self._most_rows:
+            raise BadInputError(f"batch_size: this model's outputs are so large that {self._most_rows} is the most")
         return super().benchmark_params(options)
 
     def dummy_request(self, options: BenchmarkRequest, seed: int) -> Any:
@@ -81,7 +83,7 @@ class Forward(Task):
         example = self._tensors[number]
         shape = self._element_type(example.dtype)
         for dimension, size in reversed(list(enumerate(example.shape))):
-            least, most = (1, MAX_BATCH_SIZE) if self._is_row_wise and dimension == 0 else (size, size)
+            least, most = (1, self._most_rows) if self._is_row_wise and dimension == 0 else (size, size)
             shape = Annotated[list[shape], msgspec.Meta(min_length=least, max_length=most)]  # type: ignore[valid-type]
         try:
             return torch.tensor(decode_body(given, shape, f"$.inputs[{number}]"), dtype=example.dtype)
@@ -106,6 +108,14 @@ class Forward(Task):
 def _vocabulary(model: Model, largest_table: int) -> int:
     config = getattr(getattr(model.module, "inner", None), "config", None)
     return getattr(config.get_text_config(), "vocab_size", largest_table) if config else largest_table
+
+
+def _most_rows(model: Model, device: Device) -> int:
+    inputs = model.inputs(0, device.torch_device)
+    with torch.no_grad():
+        numbers = sum(tensor.numel() for tensor in tensors_in(model.module(*inputs)))
+    rows = len(inputs[0])
+    return max(rows, min(MAX_BATCH_SIZE, rows * MAX_OUTPUT_NUMBERS // max(numbers, 1)))
 
 
 def _is_row_wise(model: Model, device: Device) -> bool:
