@@ -16,6 +16,8 @@ from kbench.errors import KbenchError
 from kbench.timing.device import Device
 
 _STDERR = 2
+# The last comes on first use off the main thread, and concerns only profiling started from outside the process.
+_CHATTER = (b"USDT:", b"STAGE:", b"ERROR: External init callback")
 _gpu_profiler_attached = False
 
 
@@ -32,7 +34,7 @@ def check_no_other_profiler() -> None:
         )
 
 
-def capture(device: Device, work: Callable[[], object], in_detail: bool = False) -> bytes:
+def capture(device: Device, work: Callable[[], object], in_detail: bool = False, all_threads: bool = False) -> bytes:
     """Run `work` under Kineto, and return the Chrome trace; `in_detail`, with shapes and allocations."""
     global _gpu_profiler_attached
     check_no_other_profiler()
@@ -42,6 +44,7 @@ def capture(device: Device, work: Callable[[], object], in_detail: bool = False)
         use_device="cuda" if device.is_asynchronous else None,
         record_shapes=in_detail,
         profile_memory=in_detail,
+        experimental_config=torch._C._profiler._ExperimentalConfig(profile_all_threads=True) if all_threads else None,
     )
     device.synchronize()
     with _without_kineto_chatter():
@@ -72,5 +75,5 @@ def _without_kineto_chatter() -> Iterator[None]:
             os.close(real_stderr)
             log.seek(0)
             for line in log:
-                if not line.startswith((b"USDT:", b"STAGE:")):
+                if not line.startswith(_CHATTER):
                     sys.stderr.write(line.decode(errors="replace"))
