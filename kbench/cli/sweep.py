@@ -11,7 +11,7 @@ import click
 from kbench.cli.command_lines import command_line
 from kbench.cli.output import Output, note, output_options
 from kbench.cli.values import POSITIVE, CommaList, Finite, choice
-from kbench.errors import BadInputError
+from kbench.errors import BadInputError, blaming
 from kbench.files import check_writable
 from kbench.loading import require_extra
 from kbench.results.result import Result
@@ -42,7 +42,8 @@ def command(file: Path, form: str, gpus: Sequence[int] | None, address: str | No
     output = Output.take_from(given, inputs=[file])
     sweep = read_sweep(file, command_line)
     sweep = replace(sweep, **{name: given[name] for name in ("repeats", "timeout_s") if given[name]})
-    sweep.check_size()
+    with blaming(str(file)):
+        sweep.check_size()
     if gpus and address:
         raise BadInputError("--gpus cannot go with --ray, which shares out the cluster's GPUs itself")
     if given["append_to"]:

@@ -3,11 +3,11 @@
 import csv
 import fcntl
 import io
-import re
 from pathlib import Path
 
 from kbench.errors import BadInputError, KbenchError
 from kbench.files import check_writable
+from kbench.results.formats.spreadsheet import as_cell
 from kbench.results.result import Result
 
 # The same for every run, whatever its options, so that rows always line up.
@@ -20,7 +20,6 @@ COLUMNS = (
     *("samples_per_s", "gpu_utilisation_pct"),
 )
 _OPTION = "--output-file"
-_FORMULA_START = re.compile(r"^(?=[=+\-@\t\r])")
 
 
 def check_appendable(path: Path) -> None:
@@ -35,11 +34,7 @@ def append_row(path: Path, result: Result) -> None:
     """Follows the file's own header, whose columns a spreadsheet may have moved or added to."""
     assert result.environment
     cells = {"device": result.environment.device_name, "threads": result.environment.threads}
-    row = {
-        name: _FORMULA_START.sub("'", value) if isinstance(value, str) else value
-        for name, value in (cells | result.params | result.metrics).items()
-        if name in COLUMNS
-    }
+    row = {name: as_cell(value) for name, value in (cells | result.params | result.metrics).items() if name in COLUMNS}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file:

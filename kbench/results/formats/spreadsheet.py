@@ -13,7 +13,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 def csv_lines(rows: Iterable[Iterable[Any]]) -> str:
     text = io.StringIO()
-    csv.writer(text).writerows([_cell(value) for value in row] for row in rows)
+    csv.writer(text).writerows([as_cell(value) for value in row] for row in rows)
     return text.getvalue()
 
 
@@ -43,6 +43,6 @@ def encode(results: Sequence[Result]) -> bytes:
     return csv_lines(rows).encode()
 
 
-def _cell(value: Any) -> Any:
+def as_cell(value: Any) -> Any:
     text = " ".join(map(str, value)) if isinstance(value, list | tuple) else value
     return f"'{text}" if isinstance(text, str) and text.lstrip(" ").startswith(_FORMULA_STARTS) else text
