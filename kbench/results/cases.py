@@ -51,7 +51,7 @@ def short_labels(cases: Sequence[Result]) -> list[str]:
     labels = []
     for case in cases:
         differing, names_device = telling[case.name]
-        details = params_text({key: case.params[key] for key in differing if key in case.params})
+        details = params_text({key: case.params[key] for key in differing if key in case.params}).removeprefix("model=")
         device = f" on {environment_of(case).device_name}" if names_device else ""
         labels.append(f"{case.name} {details}".strip() + device)
     return labels

@@ -122,12 +122,17 @@ def _row(match: Match, metric: str, false_alarm_rate: float) -> Row:
     if min(min(values[0]), min(values[1])) <= 0:
         return Row(match, metric, fmean(values[0]), fmean(values[1]), None, runs)
     base_logs, new_logs = ([math.log(value) for value in side] for side in values)
-    if runs == (1, 1):  # nothing shows the noise between runs, so only that within each can be given
+    is_confirmed = runs != (1, 1)
+    if not is_confirmed:  # nothing shows the noise between runs, so only that within each can be given
         spreads = [side[0].metrics.get(interval_name(metric), 0) / 100 for side in sides]
         estimate = Estimate(new_logs[0] - base_logs[0], math.hypot(*spreads))
     else:
         estimate = unpaired(base_logs, new_logs, false_alarm_rate)
-    return Row(match, metric, math.exp(fmean(base_logs)), math.exp(fmean(new_logs)), estimate, runs, runs != (1, 1))
+        # Two or three runs give a very wide interval, and must not hide what one run a side would show.
+        by_range = Estimate(estimate.change, max(base_logs) - min(base_logs) + max(new_logs) - min(new_logs))
+        if estimate.verdict(0) == "unclear" and by_range.verdict(0) == "changed":
+            estimate, is_confirmed = by_range, False
+    return Row(match, metric, math.exp(fmean(base_logs)), math.exp(fmean(new_logs)), estimate, runs, is_confirmed)
 
 
 def _differences(match: Match) -> Iterator[str]:

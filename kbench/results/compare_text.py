@@ -24,7 +24,7 @@ def comparison_text(comparison: Comparison, markdown: bool = False) -> str:
     if len(rows) > _MOST_ROWS:
         lines.append(f"The table has the first {_MOST_ROWS} rows, and --json has all.")
     if not all(row.is_confirmed for row in rows):
-        lines.append("Unconfirmed: one run a side cannot show the noise between runs. `kbench ab` settles it.")
+        lines.append("Unconfirmed: there are too few runs to know the noise between them. `kbench ab` settles it.")
     for heading, labels in (
         ("Failed", comparison.failed),
         ("Only in the base", comparison.only_in_base),

@@ -56,20 +56,22 @@ class RangeIndex:
     def __init__(self, ranges: Sequence[Event], any_thread: bool = True) -> None:
         """`ranges` are in order of start, and do not nest within a thread."""
         self._ranges = ranges
-        numbers_of: dict[int | str | None, list[int]] = defaultdict(list)
+        numbers_of: dict[int | str, list[int]] = defaultdict(list)
         for number, event in enumerate(ranges):
             numbers_of[event.tid].append(number)
-        if any_thread:
-            numbers_of[None] = list(range(len(ranges)))
-        self._threads = {tid: ([ranges[n].start_ns for n in numbers], numbers) for tid, numbers in numbers_of.items()}
+        starts = [event.start_ns for event in ranges]
+        self._on_any_thread = [(starts, list(range(len(ranges))))] if any_thread else []
+        self._searches = {
+            tid: [([starts[number] for number in numbers], numbers), *self._on_any_thread]
+            for tid, numbers in numbers_of.items()
+        }
 
     def number_of(self, event: Event) -> int | None:
-        for thread in (event.tid, None):
-            if thread in self._threads:
-                starts, numbers = self._threads[thread]
-                place = bisect_right(starts, event.start_ns) - 1
-                if place >= 0 and event.start_ns <= self._ranges[numbers[place]].end_ns:
-                    return numbers[place]
+        start_ns = event.start_ns
+        for starts, numbers in self._searches.get(event.tid, self._on_any_thread):
+            place = bisect_right(starts, start_ns) - 1
+            if place >= 0 and start_ns <= self._ranges[numbers[place]].end_ns:
+                return numbers[place]
         return None
 
 

@@ -1,6 +1,7 @@
 """Reads Kineto's Chrome traces, of any year and vendor."""
 
 import codecs
+import enum
 import gzip
 import mmap
 import re
@@ -43,6 +44,21 @@ class _Document(msgspec.Struct, Generic[EventType], rename="camel"):
     trace_events: list[EventType]
     device_properties: list[_Device] = []
     compute_properties: list[_Device] = []
+
+
+class _OpenEnum(enum.StrEnum):
+    @classmethod
+    def _missing_(cls, value: object) -> "_OpenEnum":
+        return cls("other")
+
+
+# Decoding to an enum makes no string for each event. Frequent categories are listed, as the rest are slower.
+_FREQUENT = (*CATEGORIES, "ac2g", "fwdbwd", "async", "python_function", "cpu_instant_event", "other")
+_Category: Any = _OpenEnum("_Category", {name: name for name in _FREQUENT})  # type: ignore[call-arg]
+
+
+class _Event(Event):
+    cat: _Category = _Category.other
 
 
 class _ExactStart(msgspec.Struct, gc=False):
@@ -90,7 +106,7 @@ def _without_bom(content: Content) -> Content:
 
 def parse_trace(content: Content, source: str, brief: bool = False) -> Trace:
     """A `brief` trace may lack nested operators and API calls that launch nothing, which are most of the events."""
-    document = _decode(content, Event, source)
+    document = _decode(content, _Event, source)
     trace = Trace(device_names={d.id: d.name for d in document.device_properties or document.compute_properties})
     exact_starts: list[_ExactStart] = []
     outer_tid, outer_start_us, outer_end_us = None, 0.0, 0.0

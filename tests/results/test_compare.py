@@ -37,6 +37,12 @@ def test_verdicts(new_us, verdict):
     assert (row.verdict, row.is_confirmed) == (verdict, True)
 
 
+def test_a_second_run_does_not_hide_a_plain_slowdown():
+    comparison = compare([run(100), run(108)], [run(150), run(160)])
+    assert (comparison.rows[0].verdict, comparison.rows[0].is_confirmed) == ("slower", False)
+    assert comparison.gate_failure(0.05)
+
+
 def test_intervals_agree_with_scipy():
     stats = pytest.importorskip("scipy.stats")
     draw = random.Random(0)
