@@ -1,6 +1,8 @@
 """Output files, written whole or not at all."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from kbench.errors import BadInputError, KbenchError
@@ -32,6 +34,18 @@ def check_writable(path: PathLike, option: str) -> None:
         probe.unlink()
     except OSError as error:
         raise BadInputError(f"{option}: cannot write {path}: {error.strerror}") from error
+
+
+@contextlib.contextmanager
+def redirected(descriptor: int, to: int) -> Iterator[None]:
+    """At the level of the process, so that C libraries' output goes there too."""
+    original = os.dup(descriptor)
+    try:
+        os.dup2(to, descriptor)
+        yield
+    finally:
+        os.dup2(original, descriptor)
+        os.close(original)
 
 
 def _is_stream(path: Path) -> bool:

@@ -38,6 +38,13 @@ def git(*arguments: str | Path, folder: Path | None = None, accepted_statuses: t
     return done.stdout.rstrip("\n")
 
 
+def resolve_commit(revision: str) -> str | None:
+    try:
+        return git("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+    except GitError:
+        return None
+
+
 def commits_oldest_first() -> list[str]:
     """Those of the working folder's branch; none outside a repository, or in a clone that lacks its history."""
     try:

@@ -11,6 +11,7 @@ from kbench.cli.timing_options import take_settings, timing_options, trace_lines
 from kbench.cli.values import top_option
 from kbench.results.kernel_text import kernel_table
 from kbench.results.result import Result
+from kbench.results.tables import paragraph
 from kbench.results.units import metric_text, percent_text
 
 _LAUNCH_BOUND_PCT, _PARTLY_LAUNCH_BOUND_PCT = 50, 20
@@ -44,11 +45,7 @@ def command(name: str, use_compile: bool, top: int, **given: Any) -> None:
         [result] = results
         lines = [_verdict(result), *(_facts(result, labels) for labels in _FACT_LINES)]
         kernels = [kernel_table(result, top, output.markdown)] if result.kernels else []
-        return [
-            ("  \n" if output.markdown else "\n").join(filter(None, lines)),
-            *kernels,
-            *trace_lines(settings, results),
-        ]
+        return [paragraph(lines, output.markdown), *kernels, *trace_lines(settings, results)]
 
     output.deliver(measure, details)
 

@@ -1,9 +1,8 @@
 """Where a command's output goes."""
 
 import contextlib
-import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import msgspec
 
 from kbench.cli.values import options
 from kbench.errors import BadInputError
-from kbench.files import check_writable, write_whole
+from kbench.files import check_writable, redirected, write_whole
 from kbench.results.files import encode_results
 from kbench.results.result import Result
 from kbench.results.store import add_to_store, default_store, hand_to_collector
@@ -67,7 +66,8 @@ class Output:
         with_warnings: bool = True,
     ) -> None:
         """Run `measure`, then store and print its results. Exits with 1 if any of them is a failure."""
-        with _stdout_to_stderr():  # whatever users' code prints is no part of the results
+        sys.stdout.flush()
+        with redirected(1, to=2), contextlib.redirect_stdout(sys.stderr):  # what users' code prints is no result
             results = measure()
         sections = ([render(results, self.markdown)] if with_table else []) + (details(results) if details else [])
         try:
@@ -98,16 +98,3 @@ def write_output(path: str, content: bytes) -> None:
 
 def note(message: str) -> None:
     click.echo(f"note: {message}", err=True)
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    sys.stdout.flush()
-    real_stdout = os.dup(1)
-    try:
-        os.dup2(2, 1)
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        os.dup2(real_stdout, 1)
-        os.close(real_stdout)

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import importlib
+import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -67,6 +68,8 @@ def main(*command: str, arguments: Sequence[str] | None = None) -> NoReturn:
     """Run `kbench`, or with `command` that part of it, on the process's arguments."""
     if arguments is None:
         end_with_parent_if_asked()
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")  # for a terminal that lacks a character such as ±
         # Collecting while torch imports, and again as Python exits, takes a quarter of a short command.
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)

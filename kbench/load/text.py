@@ -1,7 +1,7 @@
 """An LLM result as people read it: times with their percentiles, then rates, then what was counted."""
 
 from kbench.results.result import Result
-from kbench.results.tables import plain, table
+from kbench.results.tables import paragraph, plain, table
 from kbench.results.units import counted, metric_text, percent_text, significant
 
 _TIMES = {
@@ -24,7 +24,7 @@ def render_run(result: Result, markdown: bool = False) -> str:
     facts = {"throughput": _rates(result), "goodput": _goodput(result), "requests": _requests(result)}
     facts |= {"tokens": _tokens(result), "client": _client(result)}
     lines = [plain(f"{label:<12}{text}", markdown) for label, text in facts.items() if text]
-    sections = [plain(title, markdown), _time_table(result, markdown), ("  \n" if markdown else "\n").join(lines)]
+    sections = [plain(title, markdown), _time_table(result, markdown), paragraph(lines, markdown)]
     return "\n\n".join(filter(None, sections))
 
 

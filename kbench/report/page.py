@@ -10,12 +10,11 @@ from kbench.report.drawing import Section
 from kbench.results.cases import by_case, environment_of, short_labels
 from kbench.results.compare import compare
 from kbench.results.history import histories, is_committed
-from kbench.results.metrics import headline_metrics
+from kbench.results.metrics import table_metrics
 from kbench.results.result import Result
 from kbench.results.units import counted, metric_text
 
 _MOST_ROWS = 200
-_ALSO_SHOWN = ("wall_time_us", "bandwidth_gb_s")
 
 
 def render_page(results: Sequence[Result], base: Sequence[Result] = ()) -> str:
@@ -49,9 +48,7 @@ def render_page(results: Sequence[Result], base: Sequence[Result] = ()) -> str:
 
 def _summary(cases: Mapping[str, Result]) -> Section:
     shown = dict(list(cases.items())[:_MOST_ROWS])
-    metrics = dict.fromkeys(
-        name for r in shown.values() for name in (*headline_metrics(r.metrics), *_ALSO_SHOWN) if name in r.metrics
-    )
+    metrics = table_metrics([result.metrics for result in shown.values()])
     rows = [
         {
             "case": label,

@@ -7,7 +7,7 @@ from typing import Any
 from kbench.results.compare import Comparison, Row
 from kbench.results.kernel_diff import kernel_changes, signed_time_text
 from kbench.results.kernel_text import short_kernel_name
-from kbench.results.tables import plain, table
+from kbench.results.tables import paragraph, plain, table
 from kbench.results.units import metric_text
 
 _VERDICT_ORDER = ("slower", "faster", "changed", "unclear", "same")
@@ -38,7 +38,7 @@ def comparison_text(comparison: Comparison, markdown: bool = False) -> str:
         lines += [f"Warning: {plain(warning, markdown)}." for warning in comparison.warnings]
     cells = [row_cells(row) for row in rows[:_MOST_ROWS]]
     body = table(cells, markdown, text_columns=("metric", "verdict")) if cells else ""
-    return "\n\n".join(filter(None, [body, ("  \n" if markdown else "\n").join(lines)]))
+    return "\n\n".join(filter(None, [body, paragraph(lines, markdown)]))
 
 
 def row_cells(row: Row) -> dict[str, str]:

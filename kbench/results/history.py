@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kbench.errors import BadInputError
-from kbench.git import commits_oldest_first
+from kbench.git import commits_oldest_first, resolve_commit
 from kbench.results.cases import by_case, environment_of, full_label, short_labels
 from kbench.results.levels import Shift, find_shifts
 from kbench.results.metrics import better_sign, headline_metrics
@@ -88,11 +88,12 @@ def _commit(result: Result) -> str:
 def _commit_places(results: Sequence[Result], since: str | None) -> dict[str, int]:
     """In the order of this branch, leaving other branches out. Without the repository, as first measured."""
     measured = list(dict.fromkeys(map(_commit, sorted(results, key=lambda result: environment_of(result).time))))
-    known = set(measured)
-    ordered = [commit for commit in commits_oldest_first() if commit in known] or measured
+    known, branch = set(measured), commits_oldest_first()
+    ordered = measured if known.isdisjoint(branch) else branch
     if since:
-        starts = [place for place, commit in enumerate(ordered) if commit.startswith(since)]
+        commit = resolve_commit(since) or since
+        starts = [place for place, other in enumerate(ordered) if other.startswith(commit)]
         if len(starts) != 1:
-            raise BadInputError(f"--since: {since} is the start of {len(starts)} commits that have results, not of one")
+            raise BadInputError(f"--since: {since} names {len(starts)} commits of this history, not one")
         ordered = ordered[starts[0] :]
-    return {commit: place for place, commit in enumerate(ordered)}
+    return {commit: place for place, commit in enumerate(ordered) if commit in known}

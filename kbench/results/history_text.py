@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kbench.results.history import Series, short_commit
 from kbench.results.levels import LEAST_POINTS
-from kbench.results.tables import plain, table
+from kbench.results.tables import paragraph, plain, table
 from kbench.results.units import metric_text
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -34,7 +34,7 @@ def history_text(histories: Sequence[Series], markdown: bool = False) -> str:
     sections = [table(rows, markdown, text_columns=("metric", "trend"))]
     if len({series.label for series in histories}) == 1:
         sections.append(_commit_table(histories, markdown))
-    return "\n\n".join([*sections, ("  \n" if markdown else "\n").join(plain(line, markdown) for line in lines)])
+    return "\n\n".join([*sections, paragraph((plain(line, markdown) for line in lines), markdown)])
 
 
 def _commit_table(histories: Sequence[Series], markdown: bool) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 # What a case is judged by, unless the user names a metric.
 _HEADLINES = (
@@ -35,6 +35,13 @@ def headline_metrics(available: Collection[str]) -> list[str]:
     if "wall_time_us" in available and "kernel_time_us" not in chosen:
         return ["wall_time_us", *(name for name in chosen if name != "samples_per_s")]
     return chosen or [name for name in available if not name.endswith("_interval_pct")]
+
+
+def table_metrics(metrics_of_results: Sequence[Collection[str]]) -> list[str]:
+    """The columns of a table over these results."""
+    headlines = [name for available in metrics_of_results for name in headline_metrics(available)]
+    others = [name for name in ("wall_time_us", "bandwidth_gb_s") if any(name in own for own in metrics_of_results)]
+    return list(dict.fromkeys(headlines + others))
 
 
 def interval_name(metric: str) -> str:

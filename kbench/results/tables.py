@@ -1,7 +1,7 @@
 """Tables for a terminal or for Markdown, in which users' text stays text."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from tabulate import tabulate
 
@@ -13,6 +13,11 @@ def plain(text: str, markdown: bool = False) -> str:
     """`text` on one line, with nothing left that a terminal, or else a Markdown renderer, would act on."""
     text = _CONTROL_CHARACTERS.sub(" ", text)
     return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", text) if markdown else text
+
+
+def paragraph(lines: Iterable[str], markdown: bool = False) -> str:
+    """The lines that are not empty, each kept on a line of its own."""
+    return ("  \n" if markdown else "\n").join(filter(None, lines))
 
 
 def table(rows: Sequence[Mapping[str, str]], markdown: bool = False, text_columns: Collection[str] = ()) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from kbench.results.environment import Environment
 from kbench.results.result import Result, params_text
-from kbench.results.tables import plain, table
+from kbench.results.tables import paragraph, plain, table
 from kbench.results.units import counted, metric_text, percent_text, time_text
 
 _TIMING_HEADINGS = {
@@ -23,7 +23,7 @@ _TWO_DIGITS_FROM_PCT = 5
 def render(results: Sequence[Result], markdown: bool = False) -> str:
     """What was measured and how, then a row a result."""
     heading_lines = [line for line in (_title(results), _conditions(results)) if line]
-    heading = ("  \n" if markdown else "\n").join(plain(line, markdown) for line in heading_lines)
+    heading = paragraph((plain(line, markdown) for line in heading_lines), markdown)
     is_timing = all("wall_time_us" in result.metrics or not result.metrics for result in results)
     body = _timing_table(results, markdown) if is_timing else _metric_table(results, markdown)
     return f"{heading}\n\n{body}" if heading else body

@@ -13,7 +13,7 @@ from unittest import mock
 from kbench.errors import KbenchError, describe
 from kbench.results.files import decode_results, encode_results
 from kbench.results.result import Result
-from kbench.runs.slots import SlotLostError, Stage, failure, gpu_then_cpu, run_here, run_on_gpu
+from kbench.runs.slots import SlotLostError, Stage, failure, gpu_then_cpu, run_here
 from kbench.runs.sweep_file import Point
 
 _POLL_S = 0.2
@@ -92,5 +92,4 @@ def _run_on_node(
 
 def _run_case(point: Point, timeout_s: float, folder: Path, has_gpu: bool) -> bytes:
     """Runs in a Ray worker. The case's own process notes this node's environment."""
-    run = run_on_gpu if has_gpu else run_here
-    return encode_results(run(point, timeout_s, None, folder=folder if folder.is_dir() else None))
+    return encode_results(run_here(point, timeout_s, None, has_gpu, folder=folder if folder.is_dir() else None))

@@ -36,7 +36,9 @@ def local_stages(gpus: Sequence[int] | None) -> list[Stage]:
     names = visible.split(",") if visible is not None else [str(number) for number in range(max(gpus) + 1)]
     if max(gpus) >= len(names) or not names[0]:
         raise BadInputError(f"--gpus counts within CUDA_VISIBLE_DEVICES, which is {visible!r}")
-    on_gpus = [functools.partial(run_on_gpu, variables={"CUDA_VISIBLE_DEVICES": names[gpu]}) for gpu in set(gpus)]
+    on_gpus = [
+        functools.partial(run_here, on_gpu=True, variables={"CUDA_VISIBLE_DEVICES": names[gpu]}) for gpu in set(gpus)
+    ]
     return gpu_then_cpu(on_gpus, [run_here])
 
 
@@ -45,27 +47,17 @@ def gpu_then_cpu(gpu_slots: Sequence[Slot], cpu_slots: Sequence[Slot]) -> list[S
     return [Stage(gpu_slots, lambda point: not point.keeps_to_cpu), Stage(cpu_slots, lambda point: point.keeps_to_cpu)]
 
 
-def run_on_gpu(
-    point: Point,
-    timeout_s: float,
-    cancelled: threading.Event | None,
-    variables: Mapping[str, str] = {},
-    folder: Path | None = None,
-) -> list[Result]:
-    """The GPU is named, so that a missing one is an error and not a CPU run beside other cases."""
-    names_device = any(word.startswith("--device") for word in point.arguments)
-    named = point if names_device else Point((*point.arguments, "--device=cuda"), point.coordinates)
-    return run_here(named, timeout_s, cancelled, variables, folder)
-
-
 def run_here(
     point: Point,
     timeout_s: float,
     cancelled: threading.Event | None,
+    on_gpu: bool = False,
     variables: Mapping[str, str] = {},
     folder: Path | None = None,
 ) -> list[Result]:
     line = [sys.executable, "-m", "kbench", *point.arguments]
+    if on_gpu and not any(word.startswith("--device") for word in line):
+        line.append("--device=cuda")  # so that a missing GPU is an error, and not a CPU run beside other cases
     try:
         return Command(line, folder, {**variables, PARENT_VARIABLE: str(os.getpid())}, timeout_s).run(cancelled)
     except CommandFailedError as error:

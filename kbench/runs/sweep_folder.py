@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kbench.errors import BadInputError
 from kbench.files import check_writable, write_whole
-from kbench.git import GitError, git
+from kbench.git import resolve_commit
 from kbench.results.files import read_results, write_results
 from kbench.results.result import Result
 from kbench.runs.sweep_file import Job
@@ -39,7 +39,7 @@ class SweepFolder:
 @contextlib.contextmanager
 def open_folder(file: Path, chosen: Path | None) -> Iterator[SweepFolder]:
     """Unless one is `chosen`, a finished sweep or one of another commit is never taken for this one."""
-    commit = _current_commit()
+    commit = resolve_commit("HEAD") or ""
     path = chosen or _default_folder(Path("sweeps", file.stem), commit)
     check_writable(path / _UNFINISHED, "--output")
     path.mkdir(parents=True, exist_ok=True)
@@ -58,10 +58,3 @@ def _default_folder(parent: Path, commit: str) -> Path:
         return earlier[-1]
     number = int(earlier[-1].name[:4]) + 1 if earlier else 1
     return parent / f"{number:04}-{time.strftime('%Y%m%d')}"
-
-
-def _current_commit() -> str:
-    try:
-        return git("rev-parse", "HEAD")
-    except GitError:
-        return ""

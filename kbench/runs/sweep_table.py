@@ -11,13 +11,12 @@ from kbench.errors import KbenchError
 from kbench.files import write_whole
 from kbench.results.cases import by_case, environment_of
 from kbench.results.formats.spreadsheet import csv_table
-from kbench.results.metrics import headline_metrics
+from kbench.results.metrics import table_metrics
 from kbench.results.result import Result
 from kbench.results.tables import plain, table
 from kbench.results.units import metric_text, with_deviation
 from kbench.runs.sweep_file import Job, Point, Sweep
 
-_ALSO_SHOWN = ("wall_time_us", "bandwidth_gb_s")
 _TELLING_PARAMS = ("backend", "copies")  # one command can give several results
 
 
@@ -53,9 +52,7 @@ def summarise(sweep: Sweep, results_of: Mapping[Job, Sequence[Result]]) -> list[
     for job, results in results_of.items():
         at_point.setdefault(job.point, []).extend(results)
     everything = [result for results in at_point.values() for result in results]
-    present = dict.fromkeys(name for result in everything for name in result.metrics)
-    usual = [*(name for result in everything for name in headline_metrics(result.metrics)), *_ALSO_SHOWN]
-    metrics = sweep.metrics or [name for name in dict.fromkeys(usual) if name in present]
+    metrics = sweep.metrics or table_metrics([result.metrics for result in everything])
     names_device = len({environment_of(result).device_name for result in everything if not result.error}) > 1
     rows = []
     for point, results in at_point.items():

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kbench.errors import BadInputError
-from kbench.git import GitError, git
+from kbench.git import GitError, git, resolve_commit
 from kbench.runs.process import Command
 
 _REDIRECT_FOLDER = Path(__file__).parent / "redirect"
@@ -26,10 +26,9 @@ class Worktrees:
         git("clone", "--quiet", "--shared", "--no-checkout", self._original, self.clone)
 
     def resolve(self, revision: str) -> str:
-        try:
-            return git("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
-        except GitError as error:
-            raise BadInputError(f"{revision} is not a commit of this repository") from error
+        if commit := resolve_commit(revision):
+            return commit
+        raise BadInputError(f"{revision} is not a commit of this repository")
 
     def describe(self, commit: str) -> str:
         return git("show", "--no-patch", "--format=%h %s", commit, folder=self.clone)

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ import torch
 from torch.autograd.profiler import profile
 
 from kbench.errors import KbenchError
+from kbench.files import redirected
 from kbench.timing.device import Device
 
 _STDERR = 2
@@ -81,13 +81,10 @@ def capture(device: Device, work: Callable[[], object], in_detail: bool = False,
 def _without_kineto_chatter() -> Iterator[None]:
     """Drop the line that Kineto logs at each start and stop. Its log level would hide its errors too."""
     with tempfile.TemporaryFile() as log:
-        real_stderr = os.dup(_STDERR)
         try:
-            os.dup2(log.fileno(), _STDERR)
-            yield
+            with redirected(_STDERR, to=log.fileno()):
+                yield
         finally:
-            os.dup2(real_stderr, _STDERR)
-            os.close(real_stderr)
             log.seek(0)
             for line in log:
                 if not line.startswith(_CHATTER):

@@ -2,7 +2,7 @@
 
 from kbench.results.kernel_text import kernel_table
 from kbench.results.result import params_text
-from kbench.results.tables import plain, table
+from kbench.results.tables import paragraph, plain, table
 from kbench.results.units import counted, metric_text, percent_text, time_text
 from kbench.trace.survey import Survey
 
@@ -40,7 +40,7 @@ def survey_text(survey: Survey, top: int, markdown: bool = False) -> str:
         plain(title, markdown),
         table(devices, markdown),
         calls and table(calls, markdown),
-        ("  \n" if markdown else "\n").join(_findings(survey)),
+        paragraph(_findings(survey), markdown),
         kernel_table(survey.result, top, markdown),
     ]
     return "\n\n".join(section for section in sections if section)

@@ -77,6 +77,7 @@ def test_commits_are_in_gits_order_however_they_were_measured(cli, repository):
     store([4, 3, 2, 1, 77], [*reversed(commits), "f" * 40])
     assert git("rev-parse", "HEAD") == commits[-1]
     assert json.loads(cli("history --json -").out)["histories"][0]["values"] == [1, 2, 3, 4]
+    assert json.loads(cli("history --since HEAD~1 --json -").out)["histories"][0]["values"] == [3, 4]
 
 
 def test_finding_is_posted_as_text_and_the_address_never_shown(cli, web_server):
