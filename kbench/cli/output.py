@@ -66,7 +66,7 @@ class Output:
         with_warnings: bool = True,
     ) -> None:
         """Run `measure`, then store and print its results. Exits with 1 if any of them is a failure."""
-        sys.stdout.flush()
+        print(end="", flush=True)
         with redirected(1, to=2), contextlib.redirect_stdout(sys.stderr):  # what users' code prints is no result
             results = measure()
         sections = ([render(results, self.markdown)] if with_table else []) + (details(results) if details else [])
