@@ -27,10 +27,12 @@ def command_line(words: Sequence[str], options: Mapping[str, Any]) -> list[str]:
             assert found is not None
             command = found
         added = [word for name, value in options.items() for word in _arguments(command, name, value)]
-        given = command.make_context(command.name, [*rest, *added], context, help_option_names=[]).params
+        parsed = command.make_context(command.name, [*rest, *added], context, help_option_names=[])
     except click.ClickException as error:
         raise BadInputError(error.format_message()) from error
-    if any(given.get(name) for name in _SWEEPS_OWN):
+    if parsed.get_parameter_source("api_key") == click.core.ParameterSource.COMMANDLINE:
+        raise BadInputError("a sweep prints its cases, so give the key in KBENCH_API_KEY, not in --api-key")
+    if any(parsed.params.get(name) for name in _SWEEPS_OWN):
         raise BadInputError("--json and --markdown are for the sweep itself, not for its cases")
     return [*words, *added]
 

@@ -23,7 +23,7 @@ from kbench.results.compare import compare
 def command(base: Path, new: Path, metrics: Sequence[str], fail_above: float | None, **given: Any) -> None:
     """Compare results of kbench, pytest-benchmark or PyTorch's v3 format: files, or folders of several runs."""
     output = Output.take_from(given, inputs=[base, new])
-    sides = [load([path], keep_samples=False) for path in (base, new)]
+    sides = [load([path], keep_samples=False, skips_bad=fail_above is None) for path in (base, new)]
     known = {name for result in sides[1] for name in result.metrics}
     if unknown := [name for name in metrics if name not in known]:
         raise BadInputError(f"--metric: {new} has no {unknown[0]}; it has {', '.join(sorted(known)[:40])}")

@@ -13,7 +13,7 @@ from kbench.cli.output import Output, json_option, markdown_option, note
 from kbench.cli.result_inputs import load, results_argument
 from kbench.cli.values import was_given
 from kbench.errors import BadInputError, KbenchError
-from kbench.results.history import Series, histories, is_committed
+from kbench.results.history import Series, histories, is_committed, why_latest_is_unjudged
 from kbench.results.history_text import history_text
 from kbench.results.tables import plain
 from kbench.web import UnreachableError, check_private_channel, post_json
@@ -48,7 +48,7 @@ def command(paths: Sequence[Path], check: bool, fail_above: float, webhook: str 
         problem = "no result matches; check --case and --metric, and that the runs are of this branch's commits"
         raise KbenchError(problem) if check else BadInputError(problem)
     output.emit(history_text(found, output.markdown), lambda: {"histories": list(map(_as_json, found))})
-    slower = [series for series in found if series.is_current and series.worsening > fail_above]
+    slower = [series for series in found if series.worsening > fail_above]
     if check and slower:
         findings = [
             f"{series.label} is {100 * series.worsening:.1f}% slower than at its best. "
@@ -58,6 +58,8 @@ def command(paths: Sequence[Path], check: bool, fail_above: float, webhook: str 
         if webhook:
             _post(webhook, findings)
         raise KbenchError(plain(findings[0]) + (f" (and {len(findings) - 1:,} more)" if len(findings) > 1 else ""))
+    if check and (gap := why_latest_is_unjudged(results, given["case"])):
+        raise KbenchError(plain(gap))
 
 
 def _as_json(series: Series) -> dict[str, Any]:

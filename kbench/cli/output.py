@@ -78,7 +78,7 @@ class Output:
             self.emit("\n\n".join(sections), lambda: encode_results(results))
         for line in warning_lines(results) if with_warnings else ():
             click.echo(line, err=True)
-        if any(result.error for result in results):
+        if any(result.is_incomplete for result in results):
             click.get_current_context().exit(1)
 
 

@@ -1,5 +1,6 @@
 """`kbench query`."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -29,16 +30,14 @@ def command(sql: str, paths: Sequence[Path], form: str, benchmark_name: str) -> 
     require_extra("sql", "chdb")
     if not sql.strip():
         raise BadInputError("the query is empty")
+    is_verbatim = form == "json" or re.search(r"(?i)\bformat\s+\w+\s*(settings\b.*)?;?\s*$", sql)
     answer = query(
-        load_as_records(paths, benchmark_name), sql, "JSONEachRow" if form == "json" else "JSONCompactEachRowWithNames"
+        load_as_records(paths, benchmark_name), sql, "JSONEachRow" if is_verbatim else "JSONCompactEachRowWithNames"
     )
-    try:
-        lines = [] if form == "json" else msgspec.json.Decoder(list).decode_lines(answer)
-    except (msgspec.DecodeError, UnicodeDecodeError):  # the query has a FORMAT clause of its own
-        lines = []
-    if not lines:
+    if is_verbatim or not answer:
         click.echo(answer, nl=False)
         return
+    lines = msgspec.json.Decoder(list).decode_lines(answer.decode(errors="replace"))
     headings, *rows = (
         [msgspec.json.encode(v).decode() if isinstance(v, list | dict) else v for v in line] for line in lines
     )

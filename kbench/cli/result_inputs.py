@@ -19,8 +19,8 @@ results_argument = click.argument("paths", nargs=-1, type=RESULTS_PATH, metavar=
 benchmark_name_option = click.option("--benchmark-name", default="kbench", help="The v3 records' benchmark.name.")
 
 
-def load(paths: Sequence[Path], keep_samples: bool = True) -> list[Result]:
-    return load_results(_or_store(paths), _skip, keep_samples)
+def load(paths: Sequence[Path], keep_samples: bool = True, skips_bad: bool = True) -> list[Result]:
+    return load_results(_or_store(paths), _skip if skips_bad else None, keep_samples)
 
 
 def load_as_records(paths: Sequence[Path], benchmark_name: str = "kbench") -> list[Any]:

@@ -52,8 +52,10 @@ def command(file: Path, form: str, gpus: Sequence[int] | None, address: str | No
 
     def measure() -> list[Result]:
         with contextlib.ExitStack() as stack:
-            folder = stack.enter_context(open_folder(file, given["folder"]))
+            folder = stack.enter_context(open_folder(file, given["folder"], sweep.jobs()))
             jobs = [job for job in sweep.jobs() if not folder.has(job, count_failed=not given["retry_failed"])]
+            if jobs and not folder.is_of_this_code:
+                raise BadInputError(f"--output: {folder.path} holds runs of other code; name a new folder")
             done = len(sweep.jobs()) - len(jobs)
             note(f"results go to {folder.path}" + (f", which has {counted(done, 'run')} already" if done else ""))
             if jobs:
@@ -62,6 +64,9 @@ def command(file: Path, form: str, gpus: Sequence[int] | None, address: str | No
             folder.mark_finished()
             results_of = {job: folder.read(job) for job in sweep.jobs()}
         rows[:] = sweep_table.summarise(sweep, results_of)
+        known = {name for row in rows for run in row.runs for name in run.metrics}
+        if missing := [name for name in sweep.metrics if name not in known]:
+            note(f"no result has {', '.join(missing)}; they have {', '.join(sorted(known)) or 'no metrics'}")
         if given["append_to"]:
             sweep_table.append_experiment(given["append_to"], given["experiment"] or folder.path.name, rows)
         return [result for results in results_of.values() for result in results]

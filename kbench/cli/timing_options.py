@@ -64,8 +64,8 @@ def take_settings(given: dict[str, Any], name: str) -> Settings:
     )
 
 
-def trace_path(trace_url: str | None, name: str) -> Path:
-    option = "--trace-url" if trace_url else "--export-trace"
+def trace_path(trace_url: str | None, name: str, switch: str = "--export-trace") -> Path:
+    option = "--trace-url" if trace_url else switch
     fields = {
         "name": name,
         "time": time.strftime("%Y%m%d-%H%M%S"),
@@ -82,5 +82,5 @@ def trace_path(trace_url: str | None, name: str) -> Path:
 
 
 def trace_lines(settings: Settings, results: Sequence[Result]) -> list[str]:
-    written = settings.trace and not all(result.error for result in results)
+    written = settings.trace and not all(result.is_incomplete for result in results)
     return [f"trace  {settings.trace}  (open it at ui.perfetto.dev)"] if written else []

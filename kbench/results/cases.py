@@ -1,5 +1,6 @@
 """Groups results into the runs of each case."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -32,6 +33,33 @@ def by_case(results: Iterable[Result]) -> dict[CaseKey, list[Result]]:
     for result in results:
         groups.setdefault(case_key(result), []).append(result)
     return groups
+
+
+def comparable_in(runs: Iterable[Result], metrics: Iterable[str]) -> list[str]:
+    """Those of `metrics` that no run holds without being able to stand by it."""
+    unsound = {
+        name
+        for run in runs
+        if (sound := run.comparable_metrics) is not run.metrics
+        for name in run.metrics.keys() - sound.keys()
+    }
+    return [name for name in metrics if name not in unsound]
+
+
+def tell_namesakes_apart(results: Sequence[Result]) -> None:
+    """Renames results that share a name and parameters, yet are not runs of one case.
+
+    One process may measure several functions called <lambda>, and two points of a sweep may differ in a folder only.
+    """
+    for runs in by_case(results).values():
+        is_several_points = len({run.method.get("sweep_point") for run in runs} - {None}) > 1
+        seen: Counter[str] = Counter()
+        for run in runs:
+            if is_several_points and "sweep_point" in run.method:
+                run.name += f" @{run.method['sweep_point']}"
+            if process := environment_of(run).process:
+                seen[process] += 1
+                run.name += f" #{seen[process]}" if seen[process] > 1 else ""
 
 
 def full_label(result: Result) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from kbench.results.cases import CaseKey, by_case, environment_of, short_labels
+from kbench.results.cases import CaseKey, by_case, comparable_in, environment_of, short_labels
 from kbench.results.metrics import better_sign, headline_metrics, interval_name
 from kbench.results.result import Result
 from kbench.results.verdict import FALSE_ALARM_RATE, Estimate, unpaired
@@ -27,9 +27,7 @@ class Match:
         shared = dict.fromkeys(name for result in self.base for name in result.metrics if name in in_new)
         if wanted:
             return [name for name in wanted if name in shared]
-        if any(result.method.get("mostly_unseen") for result in (*self.base, *self.new)):
-            shared.pop("kernel_time_us", None)  # work that left Kineto's sight would read as a speedup
-        return headline_metrics(shared)
+        return headline_metrics(comparable_in((*self.base, *self.new), shared))
 
 
 @dataclass
@@ -106,10 +104,11 @@ def match_cases(
     label = dict(zip(cases, short_labels([(base.get(key) or new[key])[0] for key in cases]), strict=True))
     matches = [Match(label[old], base[old], new[key]) for old, key in partner.items()]
     matches += [Match(f"{label[old]} -> {label[key]}", base[old], new[key]) for old, key in unlike.items()]
+    original = {key: old for old, key in partner.items()}
     comparison = Comparison(
         only_in_base=[] if unlike else [label[key] for key in lone_base],
         only_in_new=[] if unlike else [label[key] for key in lone_new],
-        failed=[match.label for match in matches if any(result.error for result in match.new)],
+        failed=[label[original.get(key, key)] for key, runs in new.items() if any(run.error for run in runs)],
         warnings=list(dict.fromkeys(warning for match in matches for warning in _differences(match))),
     )
     return comparison, matches

@@ -84,7 +84,7 @@ def _kernels_behind(row: Row) -> str:
     named = [
         f"{short_kernel_name(change.name)} {signed_time_text(change.effect_us)}"
         + ("" if change.kind == "changed" else f" ({change.kind})")
-        for change in kernel_changes(row.match.base, row.match.new)[:_KERNELS_NAMED]
+        for change in kernel_changes(row.match.base, row.match.new, (row.base_value, row.new_value))[:_KERNELS_NAMED]
     ]
     return f"Kernels behind {row.match.label}: {', '.join(named)}" if named else ""
 

@@ -28,6 +28,11 @@ class Environment(msgspec.Struct, kw_only=True, omit_defaults=True):
     git_branch: str | None = None
     git_dirty: bool | None = None
     time: str = ""
+    process: str = ""  # a random token: results that share it are not independent runs
+
+    def __post_init__(self) -> None:
+        if self.time:
+            datetime.fromisoformat(self.time)  # a reader reports its ValueError as bad input
 
 
 def current_environment(versions: Any = (), **device_fields: Any) -> Environment:
@@ -38,9 +43,15 @@ def current_environment(versions: Any = (), **device_fields: Any) -> Environment
         platform=f"{platform.system()} {platform.machine()}",
         versions={"kbench": kbench.__version__, "python": platform.python_version(), **dict(versions)},
         time=datetime.now(UTC).isoformat(timespec="milliseconds"),
+        process=_token_of(os.getpid()),
         **_git_state(Path.cwd()),
         **device_fields,
     )
+
+
+@functools.cache
+def _token_of(process_id: int) -> str:
+    return os.urandom(6).hex()
 
 
 @functools.cache

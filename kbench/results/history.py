@@ -8,7 +8,7 @@ import numpy as np
 
 from kbench.errors import BadInputError
 from kbench.git import commits_oldest_first, resolve_commit
-from kbench.results.cases import by_case, environment_of, full_label, short_labels
+from kbench.results.cases import by_case, comparable_in, environment_of, full_label, short_labels
 from kbench.results.levels import Shift, find_shifts
 from kbench.results.metrics import better_sign, headline_metrics
 from kbench.results.result import Result
@@ -25,7 +25,6 @@ class Series:
     commits: list[str]  # or times, for runs outside a repository
     values: list[float]  # the median of each commit's runs
     shifts: list[Shift]
-    is_current: bool = True  # measured at the latest commit that has results on this hardware
 
     @property
     def worsening(self) -> float:
@@ -53,30 +52,38 @@ def is_committed(result: Result) -> bool:
     return not environment_of(result).git_dirty
 
 
+def why_latest_is_unjudged(results: Sequence[Result], case: str = "") -> str | None:
+    """A gate must not pass on older runs alone."""
+    chosen = [result for result in results if case in full_label(result)]
+    newest = max(chosen, key=lambda result: environment_of(result).time, default=None)
+    if newest is None:
+        return None
+    if not is_committed(newest):
+        return "the newest run was on uncommitted changes, so the check says nothing about it"
+    failed = [result for result in chosen if result.error and _commit(result) == _commit(newest)]
+    return f"{full_label(failed[0])} failed at the latest commit: {failed[0].error}" if failed else None
+
+
 def histories(
     results: Sequence[Result], case: str = "", metrics: Collection[str] = (), since: str | None = None
 ) -> list[Series]:
     place_of = _commit_places(results, since)
     groups = by_case(result for result in results if _commit(result) in place_of)
     labels = short_labels([runs[0] for runs in groups.values()])
-    latest: dict[str, int] = {}
-    for key, runs in groups.items():
-        latest[key.hardware] = max(latest.get(key.hardware, 0), *(place_of[_commit(run)] for run in runs))
     found = []
     for label, (key, runs) in zip(labels, groups.items(), strict=True):
         if case not in label and case not in full_label(runs[0]):
             continue
-        for metric in metrics or headline_metrics(dict.fromkeys(name for run in runs for name in run.metrics)):
+        for metric in metrics or headline_metrics(
+            comparable_in(runs, dict.fromkeys(name for run in runs for name in run.metrics))
+        ):
             at_commit: dict[str, list[float]] = {}
             for run in runs:
                 if run.metrics.get(metric, 0) > 0:
                     at_commit.setdefault(_commit(run), []).append(run.metrics[metric])
             if commits := sorted(at_commit, key=place_of.__getitem__):
                 values = [own[0] if len(own := at_commit[commit]) == 1 else median(own) for commit in commits]
-                is_current = place_of[commits[-1]] == latest[key.hardware]
-                found.append(
-                    Series(label, key.hardware, metric, commits, values, find_shifts(np.log(values)), is_current)
-                )
+                found.append(Series(label, key.hardware, metric, commits, values, find_shifts(np.log(values))))
     return found
 
 

@@ -32,17 +32,25 @@ def is_per_call(*sides: Sequence[Result]) -> bool:
     return all(result.metrics.get("calls") for side in sides for result in side)
 
 
-def kernel_changes(base: Sequence[Result], new: Sequence[Result]) -> list[KernelChange]:
-    """The largest effect first. Each side is one or more runs of a case, which are averaged."""
+def kernel_changes(
+    base: Sequence[Result], new: Sequence[Result], kernel_times_us: tuple[float, float] | None = None
+) -> list[KernelChange]:
+    """The largest effect first. Each side is one or more runs of a case, which are averaged.
+
+    With `kernel_times_us`, each side's kernels share that time, so that they add up to a verdict's figures.
+    """
     per_call = is_per_call(base, new)
     totals: dict[str, list[list[float]]] = {}
     for side, results in enumerate((base, new)):
         for result in results:
             divisor = len(results) * (result.metrics["calls"] if per_call else 1)
+            time_divisor = divisor
+            if kernel_times_us:
+                time_divisor = len(results) * sum(k.total_us for k in result.kernels) / kernel_times_us[side] or 1
             for kernel in result.kernels:
                 launches, times_us = totals.setdefault(kernel.name, [[0, 0], [0, 0]])
                 launches[side] += kernel.count / divisor
-                times_us[side] += kernel.total_us / divisor
+                times_us[side] += kernel.total_us / time_divisor
     changes = [KernelChange(name, (n[0], n[1]), (us[0], us[1])) for name, (n, us) in totals.items()]
     return sorted((c for c in changes if _differ(*c.launches) or _differ(*c.time_us)), key=lambda c: -abs(c.effect_us))
 

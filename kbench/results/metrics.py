@@ -14,19 +14,19 @@ _HEADLINES = (
     "tpot_ms",
     "output_tokens_per_s",
 )
+# Matched against a name's words, with a space on either side of each.
 _HIGHER = re.compile(
-    r"per_s(ec(ond)?)?\b|/s(ec)?\b|gb_s\b|flop_s\b|[tg]flops|throughput|goodput|speedup|bandwidth|accuracy|compression"
-    r"|utili[sz]ation|\b(qps|fps|tps|ops)\b|_(qps|fps|tps)\b|peak_share|roofline|requests_ok"
+    r" per (ns|us|ms|s|sec|second|min|minute) | (tok|toks|tokens|samples|it|req|[kmgt]b|[gt]?flop) (s|sec) "
+    r"| ([tg]?flops|[gm]bps|bw|qps|fps|tps|ops|mfu) |throughput|goodput|speedup|bandwidth|accuracy|compression"
+    r"|utili[sz]ation|peak share|roofline|requests ok| good "
 )
-_LOWER = re.compile(
-    r"[\W_](ns|us|ms|s|sec|seconds|mb|gb)\)?$|time|latency|duration|mem|bytes|instruction|overhead|failed"
-)
+_LOWER = re.compile(r" (ns|us|ms|seconds|mb|gb) |time|latency|duration|elapsed|mem|bytes|instruction|overhead|failed")
 
 
 @functools.cache
 def better_sign(metric: str) -> int:
     """1 if more is better, -1 if less is, and 0 if the name does not say."""
-    name = metric.lower()
+    name = f" {' '.join(re.findall('[a-z0-9]+', metric.lower().replace('/', ' per ')))} "
     return 1 if _HIGHER.search(name) else -1 if _LOWER.search(name) else 0
 
 

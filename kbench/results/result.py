@@ -9,6 +9,7 @@ from kbench.results.environment import Environment
 
 Param = bool | int | float | str | None
 Params = dict[str, Param | list[Param]]
+TRACE_NOT_WRITTEN = "trace_not_written"
 
 
 class Notice(msgspec.Struct, frozen=True):
@@ -56,6 +57,18 @@ class Result(msgspec.Struct, kw_only=True):
     @property
     def bandwidth_gb_s(self) -> float | None:
         return self.metrics.get("bandwidth_gb_s")
+
+    @property
+    def is_incomplete(self) -> bool:
+        """Whether something that was asked for is missing."""
+        return bool(self.error) or any(notice.code == TRACE_NOT_WRITTEN for notice in self.warnings)
+
+    @property
+    def comparable_metrics(self) -> dict[str, int | float]:
+        """Without kernel time where most work was unseen: work that left Kineto's sight would read as a speedup."""
+        if not self.method.get("mostly_unseen"):
+            return self.metrics
+        return {name: value for name, value in self.metrics.items() if not name.startswith("kernel_")}
 
     @property
     def is_rated(self) -> bool:

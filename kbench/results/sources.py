@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from kbench.errors import BadInputError
+from kbench.results.cases import tell_namesakes_apart
 from kbench.results.files import decode_results
 from kbench.results.formats import pytest_benchmark, v3
 from kbench.results.result import Result
@@ -40,7 +41,9 @@ def load_results(paths: Iterable[Path], skip: Skip = None, keep_samples: bool = 
             result.samples = {}
         return results
 
-    return _load(paths, skip, decode)
+    results = _load(paths, skip, decode)
+    tell_namesakes_apart(results)
+    return results
 
 
 def load_records(paths: Iterable[Path], skip: Skip, benchmark_name: str, origin: Mapping[str, Any]) -> list[Any]:
@@ -50,9 +53,12 @@ def load_records(paths: Iterable[Path], skip: Skip, benchmark_name: str, origin:
         decoder = _decoder_for(content, path)
         if decoder is v3.decode:
             return v3.raw_records(content, path)
-        return v3.records(_checked(decoder(content, path), path), benchmark_name, origin)
+        return _checked(decoder(content, path), path)
 
-    return _load(paths, skip, decode)
+    items = _load(paths, skip, decode)
+    results = [item for item in items if isinstance(item, Result)]
+    tell_namesakes_apart(results)
+    return v3.records(results, benchmark_name, origin) + [item for item in items if not isinstance(item, Result)]
 
 
 def _load(paths: Iterable[Path], skip: Skip, decode: Callable[[bytes, Path], list[Item]]) -> list[Item]:
@@ -85,7 +91,7 @@ def _load_file(path: Path, decode: Callable[[bytes, Path], list[Item]]) -> list[
         raise BadInputError(f"cannot read {path}: {error.strerror}") from error
     try:
         return decode(content, path)
-    except (BadInputError, msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (BadInputError, msgspec.DecodeError, ValueError) as error:
         if found := _NOT_A_NUMBER.search(content):
             raise BadInputError(f"{path} holds {found[1].decode()} where a number should be") from error
         if isinstance(error, BadInputError):

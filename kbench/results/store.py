@@ -1,10 +1,12 @@
 """The store: a folder of result files that are never changed."""
 
 import os
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from kbench.errors import KbenchError
 from kbench.files import PathLike
 from kbench.results.files import write_results
 from kbench.results.result import Result
@@ -28,4 +30,9 @@ def add_to_store(folder: PathLike, results: Sequence[Result]) -> Path:
 def hand_to_collector(results: Sequence[Result]) -> None:
     """`kbench ab`, `bisect` and `sweep` get the results of the processes that they start this way."""
     if folder := os.environ.get(COLLECT_VARIABLE):
+        if "KBENCH_WORKTREE" in os.environ and not hasattr(sys, "kbench_redirects_imports"):
+            raise KbenchError(
+                "this Python may have imported your own tree, and not the commit's: add to PYTHONPATH rather than "
+                "replacing it, and do without -E, -I and -S"
+            )
         add_to_store(folder, results)

@@ -33,6 +33,8 @@ def counted(count: int, noun: str) -> str:
 
 def metric_text(name: str, value: float) -> str:
     """A metric's value with the unit that its name ends in."""
+    if re.search(r"_per_[um]s$", name):
+        return significant(value)
     if name.endswith("_us"):
         return time_text(value)
     if name.endswith("_ms"):

@@ -44,14 +44,16 @@ def plan_uploads(records: Sequence[Any], defaults: Mapping[str, Any], overrides:
     for record in msgspec.json.decode(msgspec.json.encode(records)):
         record = {"schema_version": "v3", **defaults, **record, **overrides}
         for key, cure in (("repo", "--repo"), ("head_branch", "--branch"), ("head_sha", "--commit")):
-            if not record.get(key):
+            if not record.get(key) or not isinstance(record[key], str):
                 raise BadInputError(f"a record has no {key}: pass {cure}")
+        if ((record.get("model") or {}).get("extra_info") or {}).get("git_dirty"):
+            raise BadInputError("a result was measured on uncommitted changes, and would be filed under their commit")
         if not record.get("timestamp"):
             raise BadInputError("a record has no timestamp, and the service adds none")
         # Dashboards group by these. Outside CI, PyTorch's own script also uses the time.
         record = {"workflow_id": record["timestamp"], "job_id": record["timestamp"], "run_attempt": 1, **record}
         device = (record.get("runners") or [{}])[0].get("type") or "unknown"
-        parts = [*record["repo"].split("/"), *record["head_branch"].split("/"), record["head_sha"], device]
+        parts = [*record["repo"].split("/"), *record["head_branch"].split("/"), record["head_sha"], str(device)]
         folder = "/".join(re.sub(r"[^\w.-]+|^\.*$", "_", part, flags=re.ASCII) for part in parts)
         lines_in.setdefault(folder, []).append(msgspec.json.encode(record) + b"\n")
     uploads = []

@@ -3,14 +3,13 @@
 import math
 import random
 import time
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
 from tqdm import tqdm
 
-from kbench.results.cases import by_case, case_key
+from kbench.results.cases import by_case, environment_of, tell_namesakes_apart
 from kbench.results.compare import Comparison, Match, Row, match_cases
 from kbench.results.result import Result
 from kbench.results.statistics import median
@@ -51,21 +50,21 @@ class Pairs:
             self.count += 1
 
     def matches(self) -> tuple[Comparison, list[Match]]:
-        return match_cases(by_case(self.sides[0]), by_case(self.sides[1]), in_order=True)
+        # Two different lines may differ in a parameter. Under one line, a case with a new name is another case.
+        lines_differ = self.commands[0].line != self.commands[1].line
+        return match_cases(by_case(self.sides[0]), by_case(self.sides[1]), in_order=lines_differ)
 
     def _run(self, side: int) -> list[Result]:
         try:
             results = self.commands[side].run()
         except CommandFailedError as error:
             raise CommandFailedError(f"command {'AB'[side]} failed: {error}") from error
-        seen: Counter[object] = Counter()
-        numbered = []
-        for result in results:  # a script may measure several functions under one name, such as <lambda>
-            seen[key := case_key(result)] += 1
-            name = result.name if seen[key] == 1 else f"{result.name} #{seen[key]}"
-            method = {**result.method, "pair": self.count}
-            numbered.append(msgspec.structs.replace(result, name=name, method=method, samples={}))
-        return numbered
+        for result in results:
+            result.method["pair"], result.samples = self.count, {}
+            # All that one run of a command measured counts as one process.
+            result.environment = msgspec.structs.replace(environment_of(result), process="command")
+        tell_namesakes_apart(results)
+        return results
 
 
 def run_ab(pairs: Pairs, plan: Plan) -> Comparison:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -65,4 +66,7 @@ def run_here(
 
 
 def failure(point: Point, cause: str) -> list[Result]:
-    return [Result(name=point.arguments[0], params={"case": point.label}, error=cause)]
+    label, cause = (
+        re.sub(r"\w+://\S+|(?<![\w.])/\S*/", "", text) for text in (point.label, cause)
+    )  # no host or folder
+    return [Result(name=point.arguments[0], params={"case": label}, error=cause)]

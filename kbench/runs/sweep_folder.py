@@ -2,23 +2,27 @@
 
 import contextlib
 import fcntl
+import hashlib
+import re
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kbench.errors import BadInputError
 from kbench.files import check_writable, write_whole
-from kbench.git import resolve_commit
+from kbench.git import GitError, git, resolve_commit
 from kbench.results.files import read_results, write_results
 from kbench.results.result import Result
 from kbench.runs.sweep_file import Job
 
-_UNFINISHED = ".unfinished"  # holds the commit that the sweep began at
+_UNFINISHED = ".unfinished"
+_CODE = ".code"  # a digest of the code that the results are of
 
 
 class SweepFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.is_of_this_code = True
 
     def has(self, job: Job, count_failed: bool = True) -> bool:
         try:
@@ -30,6 +34,8 @@ class SweepFolder:
         return read_results(self.path / f"{job.id}.json")
 
     def write(self, job: Job, results: Sequence[Result]) -> None:
+        for result in results:
+            result.method["sweep_point"] = job.id[:6]
         write_results(self.path / f"{job.id}.json", results)
 
     def mark_finished(self) -> None:
@@ -37,10 +43,10 @@ class SweepFolder:
 
 
 @contextlib.contextmanager
-def open_folder(file: Path, chosen: Path | None) -> Iterator[SweepFolder]:
-    """Unless one is `chosen`, a finished sweep or one of another commit is never taken for this one."""
-    commit = resolve_commit("HEAD") or ""
-    path = chosen or _default_folder(Path("sweeps", file.stem), commit)
+def open_folder(file: Path, chosen: Path | None, jobs: Sequence[Job]) -> Iterator[SweepFolder]:
+    """Runs of different code never share a folder, and a finished sweep is reused only if it is `chosen`."""
+    code = _code_digest(jobs)
+    path = chosen or _default_folder(Path("sweeps", file.stem), code)
     check_writable(path / _UNFINISHED, "--output")
     path.mkdir(parents=True, exist_ok=True)
     with (path / ".lock").open("w") as lock:
@@ -48,13 +54,33 @@ def open_folder(file: Path, chosen: Path | None) -> Iterator[SweepFolder]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
             raise BadInputError(f"another sweep is running in {path}, and two would disturb each other") from error
-        write_whole(path / _UNFINISHED, commit.encode())
-        yield SweepFolder(path)
+        folder = SweepFolder(path)
+        if not (path / _CODE).exists():
+            write_whole(path / _CODE, code.encode())
+        folder.is_of_this_code = _is_of(path, code)
+        (path / _UNFINISHED).touch()
+        yield folder
 
 
-def _default_folder(parent: Path, commit: str) -> Path:
+def _is_of(path: Path, code: str) -> bool:
+    return (path / _CODE).exists() and (path / _CODE).read_text() == code
+
+
+def _code_digest(jobs: Sequence[Job]) -> str:
+    """Of the commit, of changes to Python files since, and of the Python files that the cases name."""
+    digest = hashlib.sha256((resolve_commit("HEAD") or "").encode())
+    with contextlib.suppress(GitError):
+        digest.update(git("diff", "--no-ext-diff", "HEAD", "--", ":/*.py").encode(errors="replace"))
+    words = " ".join({word for job in jobs for word in job.point.arguments})
+    for name in sorted(set(re.findall(r"[^\s,=]+\.py(?=:)", words))):
+        with contextlib.suppress(OSError):
+            digest.update(Path(name).read_bytes())
+    return digest.hexdigest()
+
+
+def _default_folder(parent: Path, code: str) -> Path:
     earlier = sorted(parent.glob("[0-9][0-9][0-9][0-9]-*"))
-    if earlier and (marker := earlier[-1] / _UNFINISHED).exists() and marker.read_text() == commit:
+    if earlier and (earlier[-1] / _UNFINISHED).exists() and _is_of(earlier[-1], code):
         return earlier[-1]
     number = int(earlier[-1].name[:4]) + 1 if earlier else 1
     return parent / f"{number:04}-{time.strftime('%Y%m%d')}"

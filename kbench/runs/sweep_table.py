@@ -52,7 +52,8 @@ def summarise(sweep: Sweep, results_of: Mapping[Job, Sequence[Result]]) -> list[
     for job, results in results_of.items():
         at_point.setdefault(job.point, []).extend(results)
     everything = [result for results in at_point.values() for result in results]
-    metrics = sweep.metrics or table_metrics([result.metrics for result in everything])
+    has_named = any(name in result.metrics for result in everything for name in sweep.metrics)
+    metrics = sweep.metrics if has_named else table_metrics([result.metrics for result in everything])
     names_device = len({environment_of(result).device_name for result in everything if not result.error}) > 1
     rows = []
     for point, results in at_point.items():

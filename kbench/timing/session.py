@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from kbench.results.result import Params, Result
+from kbench.errors import KbenchError
+from kbench.results.result import TRACE_NOT_WRITTEN, Notice, Params, Result
 from kbench.results.statistics import median
 from kbench.results.text import row_labels
 from kbench.results.units import bytes_text
@@ -79,7 +80,13 @@ def export_trace(measured: Sequence[Measured], settings: Settings) -> None:
         for recording in sampler.recordings
     ]
     warmups = [Warmup(label_of[e.runner], e.warmup.start_unix_ns, e.warmup.end_unix_ns) for e in measured]
-    write_trace(settings.trace, captures, warmups, results)
+    try:
+        write_trace(settings.trace, captures, warmups, results)
+    except KbenchError as error:  # a full disk must not cost the user the figures too
+        for result in results:
+            result.warnings.append(
+                Notice(TRACE_NOT_WRITTEN, f"the trace could not be written: {str(error).rpartition(': ')[2]}")
+            )
 
 
 def first_call_ms(case: Case) -> float:

@@ -244,3 +244,10 @@ def test_bad_request_file_is_refused_with_its_cause(cli, content, flags, cause):
     Path("r.pt").write_bytes(content) if isinstance(content, bytes) else torch.save(content, "r.pt")
     assert cause in cli(f"{MANY} --requests-data-file r.pt {flags}", status=2).err
     assert not Path("ran").exists()
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a full device")
+def test_a_full_disk_does_not_cost_the_figures(cli):
+    for flag in ("--trace-url", "--json"):
+        output = cli(f"{SPEC} {flag} /dev/full", status=1)
+        assert ("kernel time" in output.out, "perfetto" in output.out, "No space" in output.err) == (True, False, True)

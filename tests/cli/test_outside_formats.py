@@ -198,3 +198,14 @@ def test_upload_needs_credentials_a_repository_and_a_private_channel(cli, servic
         assert "--url" in cli(f"upload r.json --repo o/r --dry-run --url {url}", status=2).err
     monkeypatch.delenv("UPLOADER_PASSWORD")
     assert "set UPLOADER_PASSWORD" in cli(service.line, status=2).err
+
+
+def test_runs_on_uncommitted_changes_are_not_uploaded(cli, service, saved):
+    saved[0].environment.git_dirty = True
+    kbench.write_results("r.json", saved)
+    assert ("uncommitted" in cli(service.line, status=2).err, service.bodies) == (True, [])
+
+
+def test_a_query_with_a_format_of_its_own_is_printed_as_it_comes(cli):
+    pytest.importorskip("chdb")
+    assert cli("query", "select [1, 2] a format TSV;", "r.json").out == "[1,2]\n"

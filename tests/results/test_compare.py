@@ -88,7 +88,9 @@ def test_a_large_suite_raises_no_false_alarm():
             -1,
             ["kernel_time_us", "ttft_ms", "latency", "peak_inference_mem_usage(mb)", "compile_time_instruction_count"],
         ),
-        (0, ["score", "calls"]),
+        (1, ["tok_s", "tokens_per_ms", "bytes_per_second_avg", "mem_bw_gbps", "memory_bw", "tokens_per_sec_per_gpu"]),
+        (-1, ["time_per_sample", "ms_per_token", "elapsed_s"]),
+        (0, ["score", "calls", "x_s"]),
     ],
 )
 def test_which_way_is_better(sign, names):
@@ -181,4 +183,24 @@ def test_damaged_file_in_a_folder_is_named_and_skipped(cli):
     Path("a/.kbench-1.tmp").write_text("{")
     output = cli("compare a a")
     assert ("2 + 2" in output.out, "skipped: a/cut.json" in output.err, ".tmp" in output.err) == (True, True, False)
-    assert len(kbench.read_results("a/0.json")) == 1
+    assert "cut.json" in cli("compare a a --fail-above 5%", status=2).err
+
+
+def test_namesakes_of_one_process_are_not_runs_of_one_case(cli):
+    for name, times_us in (("a", (10, 1000)), ("b", (30, 1000))):
+        results = [run(time_us, "<lambda>") for time_us in times_us]
+        for result in results:
+            result.environment.process = name
+        kbench.write_results(f"{name}.json", results)
+    rows = json.loads(cli("compare a.json b.json --json -").out)["rows"]
+    assert {row["case"]: row["ratio"] for row in rows} == pytest.approx({"<lambda>": 3, "<lambda> #2": 1})
+
+
+def test_work_that_left_the_profilers_sight_is_no_speedup():
+    before, after = run(100), run(1, method={"mostly_unseen": True})
+    before.metrics["wall_time_us"] = after.metrics["wall_time_us"] = 110
+    assert [(row.metric, row.verdict) for row in compare([before], [after]).rows] == [("wall_time_us", "same")]
+
+
+def test_a_failure_that_matches_no_case_still_fails_the_gate():
+    assert "failed to run" in compare([run(1)], [run(1), Result(name="other", error="crashed")]).gate_failure(0.1)

@@ -49,7 +49,7 @@ def store(times_us, commits=None, name="case", dirty=False):
 def test_a_lasting_slowdown_fails_until_it_is_accepted(cli):
     store([100] * 8 + [110] * 30)
     store([50] * 38, name="steady")
-    store([999], dirty=True)
+    store([999], dirty=True)  # an old one
     output = cli("history --check", status=1)
     assert "case: kernel_time_us stepped +10.0% in 0707070707..0808080808" in output.out
     assert "left out 1" in output.err
@@ -70,6 +70,16 @@ def test_a_lasting_slowdown_fails_until_it_is_accepted(cli):
 def test_check_needs_a_present_and_repeated_slowdown(cli, times_us, status):
     store(times_us)
     assert "trend" in cli("history --check", status=status).out
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"), [({"error": "crashed"}, "crashed"), ({"metrics": {"a": 1}}, "uncommitted")]
+)
+def test_check_fails_if_the_newest_run_could_not_be_judged(cli, fields, cause):
+    store([100] * 8)
+    environment = Environment(git_commit="f" * 40, git_dirty="metrics" in fields, time="2027-02-01T00:00:00+00:00")
+    add_to_store(".kbench", [Result(name="case", environment=environment, **fields)])
+    assert cause in cli("history --check", status=1).err
 
 
 def test_commits_are_in_gits_order_however_they_were_measured(cli, repository):

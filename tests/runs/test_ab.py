@@ -30,7 +30,7 @@ class Simulated:
     """A machine that drifts, on which one process in ten is slow."""
 
     def __init__(self, machine, factors):
-        self.machine, self.factors = machine, factors
+        self.machine, self.factors, self.line = machine, factors, "simulated"
 
     def run(self):
         draw = self.machine["random"]
@@ -155,3 +155,9 @@ def test_interruption_leaves_no_process_and_no_folder(project, tmp_path_factory,
     assert (process.wait(30), list(scratch.iterdir()), snapshot()) == (status, [], before)
     time.sleep(0.2)
     assert not sleeper.is_running() or sleeper.status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_command_that_drops_the_redirect_gets_no_verdict(cli, project):
+    project(100, 110)
+    line = f"PYTHONPATH= {PYTHON} -c 'from kbench.results.store import *; hand_to_collector([])'"
+    assert "your own tree" in cli("ab --git HEAD~1 HEAD", line, status=1).err

@@ -155,6 +155,28 @@ def test_mean_and_deviation_and_a_row_an_experiment(cli, scripted):
     assert scripted["runs"] == 6
 
 
+def test_runs_of_changed_code_never_join_older_ones(cli, scripted):
+    write_sweep([1])
+    cli("sweep s.toml -o mine")
+    cli("sweep s.toml")
+    next(Path("sweeps/s").iterdir()).joinpath(".unfinished").touch()
+    Path("m.py").write_text(f"{MODEL}# edited")
+    assert "other code" in cli("sweep s.toml -o mine --repeats 2", status=2).err
+    cli("sweep s.toml")
+    assert scripted["runs"] == 3
+
+
+def test_points_that_give_the_same_parameters_stay_apart(cli, scripted):
+    Path("c.txt").write_text("model old/m.py:make\nmodel new/m.py:make")
+    cli("sweep c.txt -o out")
+    assert [row["runs"] for row in json.loads(cli("compare out out --json -").out)["rows"]] == [[3, 3]] * 2
+
+
+def test_a_failure_is_stored_without_host_or_folder():
+    [result] = slots.failure(Point(("llm",), {"command": "/home/me/m.py --url http://host/v1"}), "no /home/me/m.py")
+    assert (result.params["case"].split(), result.error) == (["command=m.py", "--url"], "no m.py")
+
+
 def test_unlike_hardware_gets_rows_of_its_own(cli, scripted):
     write_sweep([1])
     scripted["devices"] = ["A", "B"]
@@ -191,7 +213,7 @@ def test_a_lost_node_gives_its_case_to_another(tmp_path):
         raise SlotLostError
 
     jobs = Sweep([Point(("model", "mlp"), {})], repeats=4).jobs()
-    with open_folder(Path("s"), tmp_path) as folder:
+    with open_folder(Path("s"), tmp_path, jobs) as folder:
         run_sweep(jobs, [Stage([lost, lambda *_: [Result(name="x")]])], folder, 1)
         assert all(map(folder.has, jobs))
 
@@ -229,6 +251,7 @@ def test_command_file_as_people_write_it(tmp_path):
         ("s.toml", 'command = "embeddings"', "needs one of"),
         ("s.toml", "command = model", "line 1"),
         ("c.txt", "nbit-cpu\nnbit-cpu --bag-sise 3", "line 2: No such option"),
+        ("c.txt", "llm run --url http://127.0.0.1:1 --api-key k", "KBENCH_API_KEY"),
         ("c.txt", "device --batch-size 3", "line 1: the command must start"),
     ],
 )

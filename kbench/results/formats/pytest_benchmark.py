@@ -50,6 +50,7 @@ def timer_and_extra_info(result: Result) -> tuple[str, Json]:
     extra_info: Json = {name: result.metrics[name] for name in _EXTRA_METRICS if name in result.metrics}
     extra_info |= {
         "device": environment_of(result).device_name,
+        "device_type": environment_of(result).device_type,
         "kbench_name": result.name,
         "kbench_params": result.params,
     }
@@ -81,6 +82,7 @@ def decode(content: bytes, source: PathLike) -> list[Result]:
             result.metrics = msgspec.convert(extra, dict[str, float]) | result.metrics
         result.environment = Environment(
             device_name=str(extra_info.get("device", "")) if is_ours else cpu_name,
+            device_type=str(extra_info.get("device_type", "")) if is_ours else "cpu",
             cpu=cpu_name,
             git_commit=None if commit.get("id") in (None, "unversioned", "unknown") else str(commit["id"]),
             git_branch=str(commit.get("branch") or "") or None,

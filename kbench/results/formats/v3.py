@@ -58,7 +58,7 @@ class _Record(msgspec.Struct):
 
 
 class _HasMetric(msgspec.Struct):
-    metric: _Metric | None = None
+    metric: dict[str, msgspec.Raw] | None = None
 
 
 def is_line_by_line(content: bytes) -> bool:
@@ -126,6 +126,7 @@ def _empty_result(record: _Record) -> Result:
         device_name=runner.type or architecture or runner.cpu_info or runner.name or device,
         git_commit=record.head_sha or None,
         git_branch=record.head_branch or None,
+        git_dirty=extra.pop("git_dirty", None) == "true" or None,
         time=datetime.fromtimestamp(record.timestamp, UTC).isoformat() if is_timed else "",
     )
     if "kbench_name" in extra:
@@ -145,7 +146,7 @@ def records(results: Sequence[Result], benchmark_name: str, origin: Mapping[str,
     found = []
     for result in results:
         shared = _shared_fields(result, benchmark_name, origin)
-        for name, value in result.metrics.items():
+        for name, value in result.comparable_metrics.items():
             # One median a run, in microseconds: dashboards take the mean, and cut it to two decimals.
             metric: Json = {"name": name, "benchmark_values": [value]}
             if name.endswith("_ms"):
@@ -164,9 +165,11 @@ def _shared_fields(result: Result, benchmark_name: str, origin: Mapping[str, Any
     if environment.time:
         fields["timestamp"] = int(datetime.fromisoformat(environment.time).timestamp())
     if environment.device_name:
-        gpu = {} if environment.device_type == "cpu" else {"gpu_info": environment.device_name}
+        gpu = {"gpu_info": environment.device_name} if environment.device_type in ("cuda", "rocm") else {}
         runner = {"name": environment.device_type, "type": environment.device_name, "cpu_info": environment.cpu}
-        fields["runners"] = [{**runner, "cpu_count": environment.cpu_count, **gpu}]
+        fields["runners"] = [
+            {key: value for key, value in {**runner, "cpu_count": environment.cpu_count, **gpu}.items() if value}
+        ]
     dtype = params.get("dtype") or params.get("weights_precision") or ""
     fields["benchmark"] = {
         "name": benchmark_name,
@@ -181,6 +184,8 @@ def _shared_fields(result: Result, benchmark_name: str, origin: Mapping[str, Any
         "origins": ["kbench"],
         "extra_info": {"kbench_name": result.name, "kbench_params": msgspec.json.encode(params).decode()},
     }
+    if environment.git_dirty:
+        fields["model"]["extra_info"]["git_dirty"] = "true"
     fields["dependencies"] = {name: {"version": version} for name, version in environment.versions.items()}
     return {key: value for key, value in fields.items() if value}
 

@@ -18,10 +18,10 @@ class _WorktreeFinder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is None or not spec.has_location or "-packages" in (spec.origin or ""):
+        if spec is None or not spec.has_location:
             return spec
         origin = Path(spec.origin or "").resolve()
-        if not origin.is_relative_to(_ORIGINAL) or origin.is_relative_to(_WORKTREE) or _is_pythons_own(origin):
+        if not origin.is_relative_to(_ORIGINAL) or origin.is_relative_to(_WORKTREE) or _is_installed(origin):
             return spec
         moved = _WORKTREE / origin.relative_to(_ORIGINAL)
         folder = moved.parent.parent if moved.stem == "__init__" else moved.parent
@@ -32,8 +32,10 @@ class _WorktreeFinder:
         )
 
 
-def _is_pythons_own(origin: Path) -> bool:
-    """An interpreter that is kept inside the repository."""
+def _is_installed(origin: Path) -> bool:
+    """Part of a virtual environment, or of an interpreter, that is kept inside the repository."""
+    if {"site-packages", "dist-packages"} & set(origin.relative_to(_ORIGINAL).parts):
+        return True
     prefix = Path(sys.base_prefix).resolve()
     return prefix.is_relative_to(_ORIGINAL) and origin.is_relative_to(prefix)
 
@@ -47,3 +49,4 @@ if (
 ):
     runpy.run_path(_shadowed.origin)
 sys.meta_path.insert(0, _WorktreeFinder())
+sys.kbench_redirects_imports = True  # type: ignore[attr-defined]
