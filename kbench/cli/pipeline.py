@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from kbench.cli.model_options import model_options, take_model_spec
-from kbench.cli.output import Output, output_options
+from kbench.cli.output import Output, check_output_path, output_options
 from kbench.cli.timing_options import device_option, threads_option, trace_path
 from kbench.cli.values import Finite, choice, top_option, was_given
 from kbench.errors import BadInputError
@@ -50,13 +50,19 @@ def command(model: str, profile: bool, trace_url: str | None, top: int, output_f
 
     MODEL is any name that `kbench model` takes; by default resnet18.
     """
-    output, spec = Output.take_from(given), take_model_spec(given, model)
     _check_one_load(given)
     if trace_url and not profile and was_given("profile"):
         raise BadInputError("--trace-url needs the profiler, which --no-profile turns off")
-    settings = PipelineSettings(**given, trace=trace_path(trace_url, "pipeline") if profile or trace_url else None)
+    trace_file = trace_path(trace_url, "pipeline") if profile or trace_url else None
+    output = Output.take_from(given, [path for path in (output_file, trace_file) if path])
     if output_file:
         check_appendable(output_file)
+        if trace_file:
+            check_output_path(str(trace_file), "--trace-url", [output_file])
+    if given["concurrency"] and not was_given("num_iters"):
+        given["num_iters"] = max(given["num_iters"], given["concurrency"])
+    spec = take_model_spec(given, model)
+    settings = PipelineSettings(**given, trace=trace_file)
     measured: list[Result] = []
 
     def measure() -> list[Result]:

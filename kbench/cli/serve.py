@@ -6,7 +6,7 @@ import click
 
 from kbench.cli.timing_options import device_option
 from kbench.loading import require_extra
-from kbench.serving.access import check_binding
+from kbench.serving.access import key_for_binding
 
 
 @click.command()
@@ -17,7 +17,7 @@ from kbench.serving.access import check_binding
 @device_option
 def command(config_file: Path, host: str, port: int, api_key: str | None, device: str | None) -> None:
     """Serve models over HTTP, each with a route that benchmarks it in place."""
-    check_binding(host, api_key)
+    api_key = key_for_binding(host, api_key)
     require_extra("serving", "fastapi", "PIL", "uvicorn", "yaml")
     from kbench.serving.config import read_config
 

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from kbench.errors import BadInputError
 
@@ -10,6 +10,7 @@ PROTOCOLS = {"openai": ("chat", "completions"), "triton": ("generate-stream", "g
 OPENAI_ROUTES = {"chat": "/chat/completions", "completions": "/completions"}
 _MESSAGE_CHARACTERS = 400
 _SEARCHED_CHARACTERS = 2000
+_LONG_CHARACTERS = 8  # such a text is not found in a message by chance
 _MASKED_KEY = re.compile(r"[\w-]+\*{3,}[\w-]*")  # some servers repeat its two ends
 _FOLDERS = re.compile(r"(?<![\w:/<])/(?!v\d+/)(?:[\w.~@+-]+/)+")
 _RESOLVED_ADDRESS = re.compile(r"ipv[46]:\S+:\d+")  # as gRPC writes it
@@ -31,7 +32,9 @@ class Endpoint:
 
     def redact(self, message: str) -> str:
         """A server's or library's message as one short line, without the key, the server's address or a path."""
-        for secret in filter(None, [self.api_key, self.base.query]):
+        values = [pair.partition("=")[2] for pair in self.base.query.split("&")]  # some servers take the key there
+        long_values = [form for value in values if len(value) >= _LONG_CHARACTERS for form in (value, unquote(value))]
+        for secret in filter(None, [self.api_key, self.base.query, *long_values]):
             message = re.sub(_standing_alone(secret), "<hidden>", message)
         message = _FOLDERS.sub(".../", _MASKED_KEY.sub("<hidden>", message[:_SEARCHED_CHARACTERS]))
         message = _RESOLVED_ADDRESS.sub("<server>", message)
@@ -56,7 +59,7 @@ def parse_endpoint(url: str, engine: str, protocol: str | None = None, api_key: 
     protocol = protocol or implied or ("chat" if engine == "openai" else None)
     if protocol and protocol not in PROTOCOLS[engine]:
         raise BadInputError(f"the {engine} engine speaks {', '.join(PROTOCOLS[engine])}, and not {protocol}")
-    return Endpoint(engine=engine, protocol=protocol, base=base._replace(path=path), api_key=_checked_key(api_key))
+    return Endpoint(engine=engine, protocol=protocol, base=base._replace(path=path), api_key=checked_key(api_key))
 
 
 def _split(url: str) -> SplitResult:
@@ -73,7 +76,7 @@ def _split(url: str) -> SplitResult:
     return base
 
 
-def _checked_key(api_key: str | None) -> str | None:
+def checked_key(api_key: str | None) -> str | None:
     api_key = (api_key or "").strip()
     if not (api_key.isascii() and api_key.isprintable()):
         raise BadInputError("the API key holds a line break or a character outside ASCII; copy it again")
@@ -82,4 +85,4 @@ def _checked_key(api_key: str | None) -> str | None:
 
 def _standing_alone(text: str) -> str:
     """A pattern for `text`. A short one, such as the key "x", must not be found inside every other word."""
-    return re.escape(text) if len(text) >= 8 else rf"(?<![^\W_]){re.escape(text)}(?![^\W_])"
+    return re.escape(text) if len(text) >= _LONG_CHARACTERS else rf"(?<![^\W_]){re.escape(text)}(?![^\W_])"

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from kbench.errors import BadInputError
+from kbench.load.endpoint import checked_key
 from kbench.serving.schemas import HttpError
 
 
@@ -16,11 +17,14 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def check_binding(host: str, api_key: str | None) -> None:
-    if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip() != ""):
-        raise BadInputError("--api-key: a key is printable ASCII with no space at its ends, since it goes in a header")
+def key_for_binding(host: str, given_key: str | None) -> str | None:
+    """The key that callers must send, read as `kbench llm` reads it."""
+    api_key = checked_key(given_key)
+    if given_key is not None and not api_key:
+        raise BadInputError("--api-key is empty")
     if not api_key and not is_loopback(host):
         raise BadInputError(f"--host {host!r} can be reached from other machines; set KBENCH_API_KEY or --api-key")
+    return api_key
 
 
 def check_caller(headers: Mapping[str, str], api_key: str | None) -> None:

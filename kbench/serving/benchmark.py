@@ -59,7 +59,8 @@ def benchmark_pipeline(spec: ModelSpec, settings: PipelineSettings) -> Result:
         outputs_alone = map_tensors(torch.clone, first.value)
         start_up["warmup_latency_ms"] = first.latency_ms
         if settings.use_compile:
-            _settle_compiler(pipeline, pool)
+            # Dynamo compiles again for a state that the first calls changed; that too must happen on one thread.
+            Traffic(pipeline, pool).closed_loop(1, 1)
             stack.enter_context(_refusing_to_compile())
         if settings.warmup_ms:
             Traffic(pipeline, pool).closed_loop(pipeline.depth, MAX_REQUESTS, settings.warmup_ms)
@@ -103,8 +104,8 @@ def _with_defaults(settings: PipelineSettings, device: Device) -> PipelineSettin
     room = _USUAL_WORKERS if device.is_asynchronous else max(1, usable_cpu_count() // settings.threads)
     workers = settings.num_workers or min(_USUAL_WORKERS, room)
     is_closed_loop = not (settings.rate_per_s or settings.all_at_once)
-    concurrency = (settings.concurrency or pipeline_depth(device, workers)) if is_closed_loop else None
-    return replace(settings, num_workers=workers, concurrency=concurrency)
+    concurrency = min(settings.concurrency or pipeline_depth(device, workers), settings.num_iters)
+    return replace(settings, num_workers=workers, concurrency=concurrency if is_closed_loop else None)
 
 
 def _compiled(model: Model, device: Device, for_trace: bool) -> tuple[Callable[..., Any], float]:
@@ -112,11 +113,6 @@ def _compiled(model: Model, device: Device, for_trace: bool) -> tuple[Callable[.
     compiled, inputs = torch.compile(model.module), model.inputs(0, device.torch_device)
     with inductor.visible_kernels() if for_trace else contextlib.nullcontext():
         return compiled, first_call_ms(Case(name="compile", fn=compiled, inputs=[inputs]))
-
-
-def _settle_compiler(pipeline: Pipeline, pool: Sequence[Inputs]) -> None:
-    """Dynamo compiles again for a state that the first calls changed; that too must happen on one thread."""
-    Traffic(pipeline, pool).closed_loop(1, 1)
 
 
 @contextlib.contextmanager
@@ -143,9 +139,11 @@ def _send(pipeline: Pipeline, pool: Sequence[Inputs], settings: PipelineSettings
 
 
 def _check_outputs(pipeline: Pipeline, pool: Sequence[Inputs], alone: Any, under_load: Any) -> bool:
-    """False for a model whose outputs vary even when it runs alone."""
+    """False for a model that gives no tensor, or whose outputs vary even when no calls overlap."""
     if outputs_agree(alone, under_load):
-        return True
+        return bool(tensors_in(alone))
+    if pipeline.depth == 1:
+        return False
     if not outputs_agree(alone, Traffic(pipeline, pool).closed_loop(1, 1).first_inputs_outputs):
         return False
     raise KbenchError(
@@ -185,7 +183,7 @@ def _notices(settings: PipelineSettings, device: Device, traffic: Traffic) -> It
     timings = traffic.timings
     latency_ms, lag_ms = median(timings.samples_ms["latency"]), median(traffic.send_lags_ms)
     if lag_ms > _LAG_SHARE * latency_ms:
-        yield Notice("late_sender", f"requests left {time_text(lag_ms * 1e3)} after they were due; queue includes that")
+        yield Notice("late_sends", f"requests left {time_text(lag_ms * 1e3)} after they were due; queue includes that")
     schedule_s = next(itertools.islice(arrival_times_s(settings.rate_per_s, settings.arrivals), timings.requests, None))
     unqueued_s = schedule_s + (latency_ms - median(timings.samples_ms["queue"])) / 1e3
     if unqueued_s < _BACKLOG_SHARE * timings.duration_s:

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.autograd.profiler import record_function
@@ -166,7 +166,9 @@ class Pipeline:
                 job.stages_ms = {name: span.duration_ms() for name, span in job.spans.items()}
         except BaseException as error:  # even sys.exit() in a model must not leave a caller waiting
             job.value = None
-            job.error = error if isinstance(error, Exception) else KbenchError(f"the model raised {describe(error)}")
+            # A future refuses StopIteration, and would never finish.
+            is_plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
+            job.error = cast(Exception, error) if is_plain else KbenchError(f"the model raised {describe(error)}")
             self._check_device()
 
     def _check_device(self) -> None:

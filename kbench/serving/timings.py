@@ -4,10 +4,9 @@ import math
 from collections.abc import Mapping
 from statistics import fmean
 
-from kbench.results.statistics import MIN_SAMPLES_FOR_P99, median, quantile
+from kbench.load.percentiles import percentile_metrics
 
 LATENCY, QUEUE = "latency", "queue"
-_SAMPLES_NEEDED = {90: 10, 95: 20, 99: MIN_SAMPLES_FOR_P99}  # by percentile
 
 
 def with_queue(latency_ms: float, stages_ms: Mapping[str, float]) -> dict[str, float]:
@@ -51,10 +50,6 @@ class Timings:
             metrics["samples_per_s"] = self.requests * batch_size / self.duration_s
         metrics["requests_per_s"] = self.requests / self.duration_s
         for stage, times_ms in self.samples_ms.items():
-            ordered = sorted(times_ms)
-            metrics |= {f"{stage}_ms": median(ordered), f"{stage}_mean_ms": fmean(ordered)}
-            for percentile, needed in _SAMPLES_NEEDED.items():
-                if len(ordered) >= needed:
-                    metrics[f"{stage}_p{percentile}_ms"] = quantile(ordered, percentile / 100)
-            metrics |= {f"{stage}_min_ms": ordered[0], f"{stage}_max_ms": ordered[-1]}
+            metrics |= percentile_metrics(stage, times_ms) | {f"{stage}_mean_ms": fmean(times_ms)}
+            metrics |= {f"{stage}_min_ms": min(times_ms), f"{stage}_max_ms": max(times_ms)}
         return metrics

@@ -52,6 +52,11 @@ def test_other_models_and_loads(result, model):
     assert (len(measured["samples"]["latency_ms"]), measured["method"]["outputs_checked"]) == (10, True)
 
 
+def test_the_default_number_of_requests_fills_the_concurrency(result):
+    measured = result("--concurrency 150", f"{MODELS}:doubler")
+    assert (measured["params"]["concurrency"], measured["metrics"]["requests"]) == (150, 150)
+
+
 def test_compile_with_several_workers(result):
     measured = result("mlp --compile --num-workers 4 --num-iters 40")
     assert measured["method"]["outputs_checked"]
@@ -102,6 +107,9 @@ def test_a_csv_file_saved_by_a_spreadsheet_keeps_its_layout(result):
         ("--no-profile --trace-url t.json", "--trace-url needs"),
         ("--output-file other.csv", "has no column 'model'"),
         ("--output-file .", "is a folder"),
+        ("--output-file out.csv --json out.csv", "--json out.csv would overwrite"),
+        ("--output-file out.csv --trace-url out.csv", "--trace-url out.csv would overwrite"),
+        ("--trace-url t.json --json t.json", "--json t.json would overwrite"),
         ("resnet19", "is none of"),
     ],
 )

@@ -24,7 +24,7 @@ def no_key(monkeypatch):
 
 def test_it_serves_until_interrupted(tmp_path, monkeypatch):
     (tmp_path / "config.yaml").write_text(MLP)
-    monkeypatch.setenv("KBENCH_API_KEY", "secret")
+    monkeypatch.setenv("KBENCH_API_KEY", "secret\n")  # as read from a file
     line = [sys.executable, ROOT / "bench/serving.py", "serve", "--config_file", "config.yaml", "--port", "0"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(line, cwd=tmp_path, **pipes) as process:
@@ -81,7 +81,7 @@ def test_a_config_as_windows_saves_it(tmp_path, encoding):
 def test_beyond_loopback_it_needs_a_key(cli, host):
     """The config file does not exist, so nothing could listen even if the check were gone."""
     assert "set KBENCH_API_KEY" in cli("serve --config-file none.yaml --host", host, status=2).err
-    assert "--api-key: a key is" in cli("serve --config-file none.yaml --host", host, "--api-key", "", status=2).err
+    assert "--api-key is empty" in cli("serve --config-file none.yaml --host", host, "--api-key", " ", status=2).err
 
 
 def test_a_port_in_use(cli):

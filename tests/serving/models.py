@@ -1,6 +1,7 @@
 """Models whose outputs and durations are known, for `kbench pipeline` and `kbench serve`."""
 
 import time
+import types
 
 import torch
 
@@ -35,6 +36,33 @@ def slow(batch_size=1):
 def centred():
     """Each row's outputs depend on the others."""
     return Calling(lambda rows: rows - rows.mean(0)), torch.zeros(2, 2)
+
+
+def scaled():
+    """The rows depend on each other only where a number is above 1."""
+    return Calling(lambda rows: rows / rows.abs().max().clamp(min=1)), torch.zeros(1, 2)
+
+
+def highest_id():
+    return Calling(lambda ids: ids * 0 + ids.max()), torch.ones(1, 2, dtype=torch.int64)
+
+
+def choosy():
+    return Calling(lambda rows: rows if rows.max() < 1 else 1 / 0), torch.zeros(1, 2)
+
+
+def reusing():
+    kept = torch.empty(0)
+    return Calling(lambda rows: torch.mul(rows, 2, out=kept.resize_(rows.shape))), torch.zeros(1, 2)
+
+
+def reusing_for_ids():
+    kept = torch.empty(1, 2)
+    return Calling(kept.copy_), torch.zeros(1, 2, dtype=torch.int64)
+
+
+def opaque():
+    return Calling(lambda rows: types.SimpleNamespace(rows=rows)), torch.zeros(1, 2)
 
 
 def wide():

@@ -193,6 +193,17 @@ def test_outputs_are_checked(run):
         run(racing, num_workers=4, num_iters=4)
     assert run(torch.sin, num_workers=4).method["outputs_checked"]
     assert not run(torch.rand_like, num_workers=4).method["outputs_checked"]
+    assert not run(lambda tensor: {"no tensor": tensor.tolist()}).method["outputs_checked"]
+
+
+def test_a_model_that_reuses_its_output_runs_as_the_error_advises(run):
+    kept = torch.empty(4, 2)
+    assert not run(lambda tensor: torch.sin(tensor, out=kept), num_workers=1, concurrency=1).method["outputs_checked"]
+
+
+def test_concurrency_is_reported_as_it_was_reached(run):
+    assert run(torch.sin, num_workers=4, num_iters=3).params["concurrency"] == 3
+    assert run(torch.sin, concurrency=50, num_iters=7).params["concurrency"] == 7
 
 
 def test_utilisation_is_sampled_only_after_warmup(run, gpu):

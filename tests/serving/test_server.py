@@ -191,13 +191,51 @@ def test_a_request_that_breaks_its_batch_fails_alone(call):
     assert [reply.body["outputs"][0][0][1] for reply in replies] == [0, 2, 4, 6, 10, 12]
 
 
-def test_rows_that_depend_on_each_other_are_never_batched(call, tmp_path):
+def test_stop_iteration_in_a_model_is_an_error_and_no_hang(call, monkeypatch):
+    monkeypatch.setattr(call.endpoints["slow"].task._model.module, "function", lambda _: next(iter(())))
+    reply = call("/v2/models/slow/infer", {"inputs": [[[0, 0]]]})
+    assert (reply.status, "StopIteration" in reply.body["error"]["message"]) == (500, True)
+
+
+def test_rows_that_depend_on_each_other_run_as_they_came(call):
     assert call("/v2/models/centred/infer", {"inputs": [[[1, 2], [3, 6]]]}).body["outputs"] == [[[-1, -2], [1, 2]]]
-    with (
-        pytest.raises(BadInputError, match=r"endpoints\[0\]: batch_size"),
-        serving(tmp_path, [forward("centred", batch_size=4)]),
-    ):
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "message"),
+    [
+        *((forward(name, batch_size=4), "batch_size") for name in ("centred", "scaled", "highest_id")),
+        *((forward(name), "model: each call overwrites") for name in ("reusing", "reusing_for_ids")),
+        (forward("opaque"), "model: it must return a tensor"),
+    ],
+)
+def test_a_model_that_would_give_wrong_replies_is_refused(tmp_path, endpoint, message):
+    with pytest.raises(BadInputError, match=rf"endpoints\[0\]: {message}"), serving(tmp_path, [endpoint]):
         pass
+
+
+def test_a_model_that_refuses_the_trial_inputs_is_still_served(tmp_path):
+    with serving(tmp_path, [forward("choosy")]) as call:
+        assert call("/v2/models/choosy/infer", {"inputs": [[[0.5, 0]]]}).body["outputs"] == [[[0.5, 0]]]
+
+
+@pytest.mark.parametrize(
+    ("number", "place", "value", "named"),
+    [
+        (1, 7, 99_999, None),
+        (1, 7, 100_000, "$.inputs[1][7]"),
+        (1, 7, -1, "$.inputs[1][7]"),
+        (2, 3, 41, None),
+        (2, 3, 39, "inputs[2]: offsets fall"),
+        (2, -1, 5000, "inputs[2]: offsets run"),
+    ],
+)
+def test_dlrm_takes_only_indices_and_offsets_in_range(call, number, place, value, named):
+    inputs = [tensor.tolist() for tensor in call.endpoints["dlrm"].task.example().inputs]
+    inputs[number][place] = value
+    reply = call("/v2/models/dlrm/infer", {"inputs": inputs})
+    assert reply.status == (422 if named else 200)
+    assert not named or named in reply.body["error"]["message"]
 
 
 def test_forward_gives_the_models_outputs(call):
