@@ -75,6 +75,8 @@ def shared_options(warmup_requests: int = 0, temperature: float | None = None, t
 
 def benchmark_of(given: dict[str, Any], expects_full_length: bool = True) -> Benchmark:
     """`given` holds the options of `kbench llm run`; a preset may lack those that it has no use for."""
+    if not (given["model"] or "").isprintable():
+        raise BadInputError("--model holds a line break or bytes that are not text; type it again")
     return Benchmark(
         name=f"llm-{click.get_current_context().command.name}",
         endpoint=parse_endpoint(given["url"], given["engine"], given["protocol"], given["api_key"]),
@@ -98,6 +100,10 @@ def _load(given: dict[str, Any]) -> Load:
             raise BadInputError("--arrivals spaces paced requests, so it needs --qps")
     if "duration_s" in fields and not was_given("total_requests"):
         del fields["total_requests"]
+    elif "qps" not in fields:  # a result must not name more streams than there were requests for
+        if not was_given("total_requests"):
+            fields["total_requests"] = max(fields["total_requests"], fields["concurrency"])
+        fields["concurrency"] = min(fields["concurrency"], fields["total_requests"])
     return Load(**fields)
 
 

@@ -122,6 +122,9 @@ class Run:
             exchange.failure = error.failure
         except TimeoutError:
             exchange.failure = Failure("timeout", f"no whole reply within {self.load.timeout_s:g} s (--timeout-s)")
+        except asyncio.CancelledError:
+            exchange.ended_s = None  # its last event may have come, but it has not been judged
+            raise
         exchange.ended_s = exchange.ended_s or now_s()
         self._ended += 1
         self._succeeded += exchange.ok

@@ -3,9 +3,18 @@
 from array import array
 from dataclasses import dataclass, field
 from time import perf_counter as now_s
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-__all__ = ["Exchange", "Failure", "Prompt", "RequestError", "now_s"]
+import msgspec
+
+__all__ = ["Exchange", "Failure", "Prompt", "RequestError", "TokenCount", "now_s", "told"]
+
+TokenCount = Annotated[int, msgspec.Meta(le=10**12)]
+
+
+def told(count: int | None) -> int | None:
+    """Servers and gateways that do not count send 0 or -1, which say nothing."""
+    return count if count and count > 0 else None
 
 
 class Prompt(NamedTuple):

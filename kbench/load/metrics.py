@@ -9,11 +9,11 @@ import numpy as np
 
 from kbench.load.exchange import Exchange
 from kbench.load.lag import LoopWatch
-from kbench.results.statistics import MIN_SAMPLES_FOR_P99, median, quantile
+from kbench.load.percentiles import percentile_metrics
+from kbench.results.statistics import quantile
 
 Metrics = dict[str, int | float]
 
-_MIN_SAMPLES_FOR_P90 = 10
 MAX_GAP_SAMPLES = 10_001
 _MIN_WATCHED_S = 0.25
 
@@ -66,7 +66,7 @@ def time_samples(replies: Sequence[Exchange]) -> dict[str, list[float]]:
 
 
 def _gaps_ms(replies: Sequence[Exchange]) -> list[float]:
-    """A long run has millions; evenly spaced quantiles stand for them, and have the same median, p90 and p99."""
+    """A long run has millions; evenly spaced quantiles stand for them, and have the same percentiles."""
     gaps_ms = 1e3 * np.concatenate([np.empty(0), *(np.diff(np.frombuffer(reply.chunk_times_s)) for reply in replies)])
     if len(gaps_ms) > MAX_GAP_SAMPLES:
         gaps_ms.sort()
@@ -77,10 +77,7 @@ def _gaps_ms(replies: Sequence[Exchange]) -> list[float]:
 def time_metrics(samples: Mapping[str, Sequence[float]]) -> Metrics:
     metrics: Metrics = {}
     for name, values in samples.items():
-        metrics[name] = median(values)
-        for percent, needed in ((90, _MIN_SAMPLES_FOR_P90), (99, MIN_SAMPLES_FOR_P99)):
-            if len(values) >= needed:
-                metrics[f"{name.removesuffix('_ms')}_p{percent}_ms"] = quantile(values, percent / 100)
+        metrics |= percentile_metrics(name.removesuffix("_ms"), values)
     return metrics
 
 

@@ -63,9 +63,9 @@ def _on_losses(benchmark: Benchmark, run: Run) -> list[Notice]:
         if failed := sum(exchange.failure is not None for exchange in exchanges):
             causes = _causes(exchanges, benchmark.endpoint)
             message = f"{failed:,} of {len(exchanges):,} {kind} failed, and add to no time or rate: {causes}"
-            notices.append(Notice("failed-requests", message))
+            notices.append(Notice("failed_requests", message))
     if run.stopped_by == "failures":
-        notices.append(Notice("gave-up", "the run stopped early, as requests kept failing; see the server's log"))
+        notices.append(Notice("gave_up", "the run stopped early, as requests kept failing; see the server's log"))
     if run.stopped_by == "interrupt":
         notices.append(
             Notice("interrupted", "times are those of the requests that had ended, and so lean to fast ones")
@@ -85,6 +85,8 @@ def _params(benchmark: Benchmark, run: Run) -> Params:
     load = {name: value for name, value in dataclasses.asdict(run.load).items() if value and name != "timeout_s"}
     if not run.load.qps:
         load.pop("arrivals")
+    if run.load.arrivals != "poisson":
+        load.pop("seed", None)
     extra_body = benchmark.generation.extra_body
     return without_nulls(
         {

@@ -98,6 +98,17 @@ def test_a_duration_lifts_the_default_number_of_requests(llm, server):
     assert (result.metrics["requests_ok"], result.method["stopped_by"]) == (150, "duration")
 
 
+def test_the_streams_reported_are_the_streams_that_ran(llm, ask, server):
+    result = llm(f"run --url {server.url} --concurrency 110 --output-tokens 1")
+    assert (result.params["concurrency"], result.metrics["requests_ok"]) == (110, 110)
+    assert ask(None, "--concurrency 64 --total-requests 3").params["concurrency"] == 3
+
+
+def test_a_seed_names_a_case_only_where_it_is_used(ask):
+    assert "seed" not in ask(None, "--seed 3").params | ask(None, "--seed 3 --qps 99").params
+    assert ask(None, "--seed 3 --qps 99 --arrivals poisson").params["seed"] == 3
+
+
 def test_exact_prompts(ask, server):
     ask(None, "--prompt-file prompt.txt --exact-prompts")
     assert server.requests[0].prompt == "Say {hello}"
@@ -170,7 +181,7 @@ def test_a_client_that_is_held_up_says_so(server):
 
     server.script = script
     process = launch(server, "--total-requests 10 --output-tokens 1")
-    assert b"warning [client-bottleneck]" in process.communicate(timeout=60)[1]
+    assert b"warning [client_bottleneck]" in process.communicate(timeout=60)[1]
 
 
 @pytest.mark.parametrize(
@@ -178,6 +189,7 @@ def test_a_client_that_is_held_up_says_so(server):
     [
         ("run --url URL --qps 0", "--qps"),
         ("run --url URL --qps nan", "--qps"),
+        ("run --url URL --model caf\udce9", "--model holds"),
         ("run --url URL --concurrency 1000000", "--concurrency"),
         ("run --url URL --arrivals poisson", "needs --qps"),
         ("run --url URL --protocol grpc", "the openai engine speaks chat, completions"),

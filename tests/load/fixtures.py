@@ -44,4 +44,4 @@ def word_tokenizer(tmp_path):
 
 def codes(result):
     """But for the warnings that a busy machine can raise."""
-    return {notice.code for notice in result.warnings} - {"client-bottleneck", "late-sends", "bunched-chunks"}
+    return {notice.code for notice in result.warnings} - {"client_bottleneck", "late_sends", "bunched_chunks"}

@@ -134,3 +134,8 @@ def test_the_vllm_backend_gets_its_settings_as_json():
         "sampling_parameters": '{"max_tokens":5,"top_k":2}',
     }
     assert model.notices() == []
+
+
+def test_a_key_in_the_urls_query_is_hidden_too():
+    redact = parse_endpoint("gpu/v1?version=2&key=abc%2Bdef123", "openai").redact
+    assert redact("2 bad keys: abc+def123 and abc%2Bdef123") == "2 bad keys: <hidden> and <hidden>"

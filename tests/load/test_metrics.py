@@ -1,3 +1,4 @@
+import asyncio
 import random
 
 import numpy as np
@@ -21,7 +22,7 @@ def reply(times_s, **fields):
 def test_every_figure_of_a_known_server():
     result = simulate(Server(), concurrency=10, total_requests=100, targets_ms={"ttft_ms": 51})
     times_ms = {"ttft": 50, "tpot": 10, "chunk_gap": 10, "latency": 150, "send_delay": 0}
-    expected = {f"{name}{rank}_ms": value for name, value in times_ms.items() for rank in ("", "_p90", "_p99")}
+    expected = {f"{name}{rank}_ms": ms for name, ms in times_ms.items() for rank in ("", "_p90", "_p95", "_p99")}
     expected |= {"output_tokens_per_s": 1100 / 1.5, "requests_per_s": 100 / 1.5, "goodput_per_s": 100 / 1.5}
     expected |= {"good_pct": 100, "duration_ms": 1500, "requests_ok": 100, "requests_failed": 0, "output_tokens": 1100}
     assert result.metrics == approx({**expected, "loop_lag_p99_ms": 0, "client_cpu_pct": 0}, abs=1e-3)
@@ -41,7 +42,7 @@ def test_one_token_has_no_time_per_token():
 
 def test_tokens_that_arrive_at_once_have_no_time_per_token():
     assert reply([1.0, 1.0, 1.0], output_tokens=3).tpot_ms is None
-    assert "bunched-chunks" in {notice.code for notice in simulate(Server(gap_s=0), total_requests=1).warnings}
+    assert "bunched_chunks" in {notice.code for notice in simulate(Server(gap_s=0), total_requests=1).warnings}
 
 
 def test_the_finish_message_dates_a_last_token_without_text():
@@ -54,7 +55,7 @@ def test_failures_add_to_no_time_or_rate():
     assert result.samples["latency_ms"] == approx([150] * 10)
     assert result.metrics["requests_per_s"] == result.metrics["goodput_per_s"] == approx(1 / 0.15)
     assert (result.metrics["requests_failed_server"], result.metrics["good_pct"]) == (30, 25)
-    assert (result.error, codes(result)) == (None, {"failed-requests"})
+    assert (result.error, codes(result)) == (None, {"failed_requests"})
 
 
 @pytest.mark.parametrize(
@@ -110,6 +111,16 @@ def test_an_interrupted_run_takes_rates_only_where_every_request_ended():
     assert (result.metrics["requests_failed"], codes(result)) == (0, {"interrupted"})
 
 
+def test_an_empty_reply_that_is_interrupted_while_closing_is_no_success():
+    class Lingering(Server):
+        async def generate(self, prompt, exchange):
+            exchange.ended_s = self.clock.time_s + 0.1
+            await asyncio.sleep(1)
+
+    metrics = simulate(Lingering(), total_requests=1, interrupt_s=0.2).metrics
+    assert (metrics["requests_ok"], metrics["requests_abandoned"]) == (0, 1)
+
+
 @pytest.mark.parametrize("load", [{"qps": 4}, {"concurrency": 1}, {"concurrency": 1, "warmup_s": 100}])
 def test_a_run_in_which_everything_fails_gives_up(load):
     result = simulate(Server(fails=lambda number: True), total_requests=5000, **load)
@@ -124,7 +135,7 @@ def test_a_server_that_goes_away_ends_the_run():
 
     result = run()
     assert (result.metrics["requests_ok"], result.metrics["requests_failed_connection"]) == (5, 20)
-    assert codes(result) == {"failed-requests", "gave-up"}
+    assert codes(result) == {"failed_requests", "gave_up"}
     result = run(warmup_s=60)
     assert (result.metrics["requests_ok"], result.error) == (0, "no measured request succeeded: no (connection: 20)")
 
@@ -134,7 +145,7 @@ def test_slow_connections_show_apart_from_the_servers_time():
     server.connect_s = 0.1
     result = simulate(server, total_requests=4)
     assert [result.metrics[name] for name in ("ttft_ms", "send_delay_ms", "requests_per_s")] == approx([50, 100, 4])
-    assert [notice.code for notice in result.warnings] == ["late-sends"]
+    assert [notice.code for notice in result.warnings] == ["late_sends"]
 
 
 def test_a_full_server_that_refuses_most_requests_is_still_measured():

@@ -51,13 +51,15 @@ def test_completions_with_usage_on_the_last_choice(ask, server):
         [WORD, DONE, 100.0],
         [WORD, DONE, HANG_UP],
         [WORD, b"data:\n\n", event(choices=None, error=None), delta("stop"), usage(0), DONE],
+        [WORD, delta("stop"), usage(-1, prompt_tokens=-1), DONE],
         [delta(tool_calls=[{"function": {"name": "f"}}]), delta("tool_calls")],
     ],
 )
 def test_whole_streams(ask, script):
     result = ask(script)
     assert (result.metrics["output_tokens"], result.method["token_source"]) == (1, "chunks")
-    assert codes(result) == {"tokens-from-chunks", "short-replies"}
+    assert codes(result) == {"tokens_from_chunks", "short_replies"}
+    assert min(result.metrics.values()) >= 0
 
 
 @pytest.mark.parametrize(
@@ -68,11 +70,12 @@ def test_whole_streams(ask, script):
         ([WORD], "cut", "neither a finish reason"),
         ([200], "cut", "neither a finish reason"),
         ([WORD, WORD[:20]], "cut", "middle of an event"),
-        ([WORD, delta("abort"), DONE], "server", "'abort'"),
+        *(([WORD, delta(reason), DONE], "server", f"'{reason}'") for reason in ("abort", "cancelled", "timeout")),
         ([b'{"error": {"message": "too long"}}'], "server", "too long"),
         ([b'{"choices": [{"message": {"content": "hi"}}]}'], "protocol", "no stream of events"),
         ([b"<html>Sign in</html>"], "protocol", "Sign in"),
         ([WORD, b"data: \xff{\n\n", DONE], "protocol", "unexpected reply"),
+        ([WORD, usage(10**400), DONE], "protocol", "completion_tokens"),
         ([delta(role="assistant"), delta("stop"), usage(1), DONE], "empty", "no text"),
         ([404, b'{"error": {"message": "no model m"}}'], "http_404", "HTTP 404: no model m"),
         ([422, b'{"detail": "unexpected field"}'], "http_422", "HTTP 422: unexpected field"),
@@ -108,7 +111,7 @@ def test_chunks_of_many_words_are_not_counted_as_tokens(ask, word_tokenizer):
     script = [delta(content="one two"), 0.1, delta(content=" three four"), DONE]
     result = ask(script, "--output-tokens 4 --max-tpot-ms 1")
     assert not {"output_tokens", "output_tokens_per_s", "tpot_ms", "goodput_per_s"} & set(result.metrics)
-    assert codes(result) == {"no-token-count", "no-goodput"}
+    assert codes(result) == {"no_token_count", "no_goodput"}
     result = ask(script, f"--output-tokens 4 --tokenizer {word_tokenizer}/tokenizer.json")
     assert (result.metrics["output_tokens"], result.method["token_source"], codes(result)) == (4, "tokenizer", set())
 

@@ -16,7 +16,7 @@ def test_the_wait_for_a_slot_is_part_of_latency():
     assert result.samples["send_delay_ms"] == approx([0, 50, 100, 150, 200], abs=1e-3)
     assert result.samples["ttft_ms"] == approx([50, 100, 150, 200, 250])
     assert result.samples["latency_ms"] == approx([150, 200, 250, 300, 350])
-    assert [notice.code for notice in result.warnings] == ["late-sends"]
+    assert [notice.code for notice in result.warnings] == ["late_sends"]
 
 
 def test_slow_replies_do_not_delay_the_schedule():
@@ -29,7 +29,7 @@ def test_slow_replies_do_not_delay_the_schedule():
 def test_a_busy_client_flags_its_run():
     """github.com/llm-d/llm-d-benchmark/issues/261"""
     busy = simulate(Server(stall_s=0.002), concurrency=32, total_requests=64)
-    assert [notice.code for notice in busy.warnings] == ["client-bottleneck"]
+    assert [notice.code for notice in busy.warnings] == ["client_bottleneck"]
     assert busy.metrics["loop_lag_p99_ms"] > 30
     assert simulate(Server(), concurrency=32, total_requests=64).warnings == []
 
@@ -106,7 +106,7 @@ def test_several_tokens_in_the_first_chunk(ask, word_tokenizer):
 
     assert tokens_after_the_first_chunk({"completion_tokens": 4}) == (2, set())
     assert tokens_after_the_first_chunk(None, f"--tokenizer {word_tokenizer}") == (2, set())
-    assert tokens_after_the_first_chunk(None) == (5, {"several-tokens-a-chunk"})
+    assert tokens_after_the_first_chunk(None) == (5, {"several_tokens_a_chunk"})
 
 
 @pytest.mark.parametrize("prompts", ["", "--prompt-file prompt.txt", "--dataset rows.jsonl"])
@@ -119,7 +119,7 @@ def test_no_run_warms_the_prefix_cache_for_the_next(ask, server, tmp_path, promp
     assert len({request.prompt.split()[0] for request in server.requests}) == 14
 
     cached = ask([delta("length", content="a"), usage(3, prompt_tokens_details={"cached_tokens": 9}), DONE])
-    assert (cached.metrics["cached_input_pct"], codes(cached)) == (90, {"prefix-cache"})
+    assert (cached.metrics["cached_input_pct"], codes(cached)) == (90, {"prefix_cache"})
 
 
 def test_requests_that_straddle_the_end_of_warmup():

@@ -114,7 +114,7 @@ def test_a_model_that_counts_its_tokens(ask, protocol):
 def test_a_model_that_does_not_stream(ask, protocol, word_tokenizer):
     result = ask(protocol, "--model whole")
     assert not {"ttft_ms", "tpot_ms", "output_tokens_per_s"} & set(result.metrics)
-    assert (result.metrics["latency_ms"] >= 50, codes(result)) == (True, {"no-token-count"})
+    assert (result.metrics["latency_ms"] >= 50, codes(result)) == (True, {"no_token_count"})
     assert ask(protocol, f"--model whole --tokenizer {word_tokenizer}").metrics["output_tokens"] == 20
     assert ask(protocol, "--model whole --output-tokens 1").metrics["ttft_ms"] >= 50
 
@@ -143,7 +143,7 @@ def test_a_timeout(ask, protocol):
 @STREAMING
 def test_settings_reach_the_model_or_get_a_warning(ask, protocol):
     assert "top_k=7 temperature=0.5" in ask(protocol, "--top-k 7 --temperature 0.5", "tell", status=1).error
-    assert codes(ask(protocol, "--model counts --top-k 7")) == {"not-an-input"}
+    assert codes(ask(protocol, "--model counts --top-k 7")) == {"not_an_input"}
 
 
 @pytest.mark.parametrize("setting", ["--top-k -1", '--extra-body {"end_id":1.5}', '--extra-body {"other":[1]}'])

@@ -9,11 +9,11 @@ from kbench.errors import KbenchError
 from kbench.load.endpoint import OPENAI_ROUTES
 from kbench.load.engines.engine import Engine
 from kbench.load.engines.http import Client, decode, server_message
-from kbench.load.exchange import Exchange, Prompt, RequestError
+from kbench.load.exchange import Exchange, Prompt, RequestError, TokenCount, told
 from kbench.load.settings import Generation, without_nulls
 from kbench.results.result import Notice
 
-_FAILED_FINISHES = ("abort", "error")
+_FAILED_FINISHES = ("abort", "cancelled", "error", "timeout")
 
 
 class _Function(msgspec.Struct):
@@ -40,13 +40,13 @@ class _Choice(msgspec.Struct):
 
 
 class _Details(msgspec.Struct):
-    cached_tokens: int | None = None
-    reasoning_tokens: int | None = None
+    cached_tokens: TokenCount | None = None
+    reasoning_tokens: TokenCount | None = None
 
 
 class _Usage(msgspec.Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: TokenCount | None = None
+    completion_tokens: TokenCount | None = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
 
@@ -133,13 +133,14 @@ def _record_choice(exchange: Exchange, choice: _Choice, time_s: float) -> None:
 
 
 def _record_usage(exchange: Exchange, usage: _Usage, in_first_chunk: bool) -> None:
-    """Counts are running totals. Gateways that do not count send zeros, which say nothing."""
-    exchange.input_tokens = usage.prompt_tokens or exchange.input_tokens
-    exchange.output_tokens = usage.completion_tokens or exchange.output_tokens
+    """Counts are running totals."""
+    exchange.input_tokens = told(usage.prompt_tokens) or exchange.input_tokens
+    exchange.output_tokens = told(usage.completion_tokens) or exchange.output_tokens
     if usage.prompt_tokens_details:
-        exchange.cached_tokens = usage.prompt_tokens_details.cached_tokens
-    details = usage.completion_tokens_details
+        cached = usage.prompt_tokens_details.cached_tokens
+        exchange.cached_tokens = cached and told(cached)  # here 0 is a count
+    thoughts = told(usage.completion_tokens_details.reasoning_tokens) if usage.completion_tokens_details else None
     if in_first_chunk:
-        exchange.first_chunk_tokens = usage.completion_tokens or None
-    elif details and details.reasoning_tokens and not exchange.reasoned and not exchange.first_chunk_tokens:
-        exchange.first_chunk_tokens = details.reasoning_tokens + 1  # made unseen, before the first chunk
+        exchange.first_chunk_tokens = told(usage.completion_tokens)
+    elif thoughts and not exchange.reasoned and not exchange.first_chunk_tokens:
+        exchange.first_chunk_tokens = thoughts + 1  # made unseen, before the first chunk

@@ -9,7 +9,7 @@ import msgspec
 from kbench.load.engines.engine import Engine
 from kbench.load.engines.http import Client, decode, server_message
 from kbench.load.engines.triton_model import DEFAULT_MODEL, USUAL_INPUTS, Tensor, TritonModel, record_response
-from kbench.load.exchange import Exchange, Prompt, RequestError
+from kbench.load.exchange import Exchange, Prompt, RequestError, TokenCount
 from kbench.load.settings import Generation
 
 
@@ -27,7 +27,7 @@ class _Config(msgspec.Struct):
 
 class _Response(msgspec.Struct):
     text_output: str | list[str] = ""
-    num_output_tokens: int | list[int] | None = None
+    num_output_tokens: TokenCount | list[TokenCount] | None = None
     error: Any = None
 
 

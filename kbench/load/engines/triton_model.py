@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from kbench.errors import BadInputError
-from kbench.load.exchange import Exchange, Prompt
+from kbench.load.exchange import Exchange, Prompt, told
 from kbench.load.settings import Generation, without_nulls
 from kbench.results.result import Notice
 
@@ -57,12 +57,12 @@ class TritonModel:
     def notices(self) -> list[Notice]:
         strays = [name for name in self.values(Prompt("", 1)) if name not in self.inputs]
         message = f"the model has no input for {', '.join(strays)}; sent as request parameters, which it may ignore"
-        return [Notice("not-an-input", message)] if strays else []
+        return [Notice("not_an_input", message)] if strays else []
 
 
 def record_response(exchange: Exchange, prompt: Prompt, time_s: float, text: str, tokens: int | None) -> None:
     """`tokens` is this response's own count, from a model with the output `num_output_tokens`."""
-    if tokens:
+    if tokens := told(tokens):
         exchange.output_tokens = (exchange.output_tokens or 0) + tokens
         exchange.finish_s = time_s
     if not exchange.streamed:
