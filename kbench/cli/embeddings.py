@@ -87,7 +87,7 @@ def _run(given: dict[str, Any], no_effect: Sequence[str] = NO_EFFECT) -> None:
             for label, result in zip(row_labels(results)[1], results, strict=True)
             if given["print_kernel_summary"] and result.kernels
         ]
-        return summaries + trace_lines(settings, results)
+        return summaries + trace_lines(settings.trace, results)
 
     output.deliver(measure, details)
 

@@ -45,7 +45,7 @@ def command(name: str, use_compile: bool, top: int, **given: Any) -> None:
         [result] = results
         lines = [_verdict(result), *(_facts(result, labels) for labels in _FACT_LINES)]
         kernels = [kernel_table(result, top, output.markdown)] if result.kernels else []
-        return [paragraph(lines, output.markdown), *kernels, *trace_lines(settings, results)]
+        return [paragraph(lines, output.markdown), *kernels, *trace_lines(settings.trace, results)]
 
     output.deliver(measure, details)
 

@@ -8,7 +8,7 @@ import click
 
 from kbench.cli.model_options import model_options, take_model_spec
 from kbench.cli.output import Output, check_output_path, output_options
-from kbench.cli.timing_options import device_option, threads_option, trace_path
+from kbench.cli.timing_options import device_option, threads_option, trace_lines, trace_path
 from kbench.cli.values import Finite, choice, top_option, was_given
 from kbench.errors import BadInputError
 from kbench.load.arrivals import ARRIVALS
@@ -53,7 +53,7 @@ def command(model: str, profile: bool, trace_url: str | None, top: int, output_f
     _check_one_load(given)
     if trace_url and not profile and was_given("profile"):
         raise BadInputError("--trace-url needs the profiler, which --no-profile turns off")
-    trace_file = trace_path(trace_url, "pipeline") if profile or trace_url else None
+    trace_file = trace_path(trace_url, "pipeline", "--profile") if profile or trace_url else None
     output = Output.take_from(given, [path for path in (output_file, trace_file) if path])
     if output_file:
         check_appendable(output_file)
@@ -72,7 +72,7 @@ def command(model: str, profile: bool, trace_url: str | None, top: int, output_f
         return measured
 
     def details(results: Sequence[Result]) -> list[str]:
-        trace = [f"trace  {settings.trace}  (open it at ui.perfetto.dev)"] if settings.trace else []
+        trace = trace_lines(settings.trace, results)
         return [*pipeline_sections(results[0], top, output.markdown), *trace]
 
     output.deliver(measure, details, with_table=False)

@@ -10,7 +10,7 @@ import click
 
 from kbench.cli.values import Decorator, Finite, choice, options, was_given
 from kbench.errors import BadInputError
-from kbench.files import check_writable
+from kbench.files import PathLike, check_writable
 from kbench.results.result import Result
 from kbench.timing.settings import MAX_ITERS, MAX_THREADS, Settings
 
@@ -81,6 +81,6 @@ def trace_path(trace_url: str | None, name: str, switch: str = "--export-trace")
     return Path(path)
 
 
-def trace_lines(settings: Settings, results: Sequence[Result]) -> list[str]:
-    written = settings.trace and not all(result.is_incomplete for result in results)
-    return [f"trace  {settings.trace}  (open it at ui.perfetto.dev)"] if written else []
+def trace_lines(trace: PathLike | None, results: Sequence[Result]) -> list[str]:
+    written = trace and not all(result.is_incomplete for result in results)
+    return [f"trace  {trace}  (open it at ui.perfetto.dev)"] if written else []
