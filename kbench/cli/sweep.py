@@ -46,6 +46,8 @@ def command(file: Path, form: str, gpus: Sequence[int] | None, address: str | No
         sweep.check_size()
     if gpus and address:
         raise BadInputError("--gpus cannot go with --ray, which shares out the cluster's GPUs itself")
+    if address:
+        require_extra("ray", "ray")
     if given["append_to"]:
         check_writable(given["append_to"] / "table.md", "--append-to")
     rows: list[sweep_table.Row] = []
@@ -82,7 +84,6 @@ def command(file: Path, form: str, gpus: Sequence[int] | None, address: str | No
 
 
 def _ray_stages(address: str, stack: contextlib.ExitStack) -> list[Stage]:
-    require_extra("ray", "ray")
     from kbench.runs.cluster import ray_stages
 
     return stack.enter_context(ray_stages(address))

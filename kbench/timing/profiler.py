@@ -87,5 +87,6 @@ def _without_kineto_chatter() -> Iterator[None]:
         finally:
             log.seek(0)
             for line in log:
-                if not line.startswith(_CHATTER):
+                # A CUDA build complains of a machine with no GPU, even when only the CPU is recorded.
+                if not line.startswith(_CHATTER) and b"gpuGetDeviceCount failed" not in line:
                     sys.stderr.write(line.decode(errors="replace"))

@@ -120,3 +120,17 @@ def test_cached_code_loads_without_numba_and_damage_is_mended(tmp_path):
     for path in tmp_path.rglob("*.o"):
         path.write_bytes(path.read_bytes()[:200])
     assert run() == [*first, "True"]
+
+
+def test_kernels_load_however_far_apart_their_memory_lies():
+    program = """
+import mmap, torch
+from kbench.embeddings import EmbeddingBags, TableSpec
+for dim in (8, 16, 24, 32):
+    if dim == 16:  # from here on, single free pages lie 5 GiB apart
+        maps = [mmap.mmap(-1, size, mmap.MAP_PRIVATE, prot=0) for size in ([4096] * 4000 + [5 << 30]) * 12]
+        for page in maps[3998::4001]:
+            page.close()
+    EmbeddingBags([TableSpec(9, dim)])(torch.tensor([1]), torch.tensor([0, 1]))
+"""
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

@@ -42,7 +42,7 @@ class Target:
 @pytest.fixture(params=["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
 def target(request):
     if request.param == "interpreter":
-        pytest.importorskip("triton")
+        pytest.importorskip("triton", minversion="3.7")  # the interpreter of 3.6 fails under NumPy 2.4
         if torch.cuda.is_available():
             pytest.skip("the real GPU runs instead")
     return Target(request.param)

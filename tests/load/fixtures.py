@@ -10,6 +10,7 @@ from tests.load.scripted import ScriptedServer
 
 @pytest.fixture
 def server():
+    pytest.importorskip("aiohttp")
     with ScriptedServer() as started:
         yield started
 
@@ -17,6 +18,7 @@ def server():
 @pytest.fixture
 def llm(cli):
     """Runs `kbench llm LINE`, and gives its last result."""
+    pytest.importorskip("aiohttp")
     return lambda line, *more, status=0: decode_results(
         cli(f"llm {line}", *more, "--json", "-", status=status).out.encode(), "the output"
     )[-1]
@@ -37,6 +39,7 @@ def ask(llm, server):
 @pytest.fixture
 def word_tokenizer(tmp_path):
     """A token is a word."""
+    pytest.importorskip("tokenizers")
     model = {"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"}
     (tmp_path / "tokenizer.json").write_text(json.dumps({"model": model, "pre_tokenizer": {"type": "WhitespaceSplit"}}))
     return tmp_path

@@ -30,9 +30,9 @@ class Target:
     features: str
 
     def machine(self) -> llvm.TargetMachine:
-        # The small code model, position-independent, reaches constants without a register each.
+        # The large code model, since the loader may put code and its constants gigabytes apart.
         return llvm.Target.from_triple(self.triple).create_target_machine(
-            self.cpu, self.features, opt=3, reloc="pic", codemodel="small", jit=True
+            self.cpu, self.features, opt=3, reloc="static", codemodel="large", jit=True
         )
 
     def registers(self) -> Registers:
