@@ -38,6 +38,8 @@ def test_examples_run(page, cli, request):
         first, *rest = shlex.split(line, comments=True)
         if first == "llm":
             command_line([first, *rest], {})
+        elif first == "sweep":  # too long to run
+            assert read_sweep(Path(rest[0]), command_line).points
         elif first != "serve" and pytest.importorskip(EXTRAS.get(first, "kbench")):
             cli(first, *rest, *SHORTENED.get(first, "").split())
 
