@@ -35,7 +35,7 @@ SHAPES = {
         (2, 360, 100, 64, {}),
         (1, 1024, 20, 512, {}),
     ],
-    # Added after tuning, and never tuned to.
+    # Added after tuning. Only the ragged one has led to a change in the kernel.
     "fresh": [
         (26, 16, 3, 4096, {"ragged": True}),
         (3, 48, 64, 128, {"index_dtype": "int64", "bounds_check_mode": 1}),

@@ -5,9 +5,13 @@ import torch
 import kbench
 from kbench.embeddings import EmbeddingBags, synthetic
 from kbench.embeddings.benchmark import Benchmark, run_benchmark
+from kbench.embeddings.traffic import footprint
 from kbench.embeddings.workload import Workload
 from kbench.results.text import render
+from kbench.timing.cpu import Cpu
+from kbench.timing.peaks import peak_bandwidth_gb_s
 from kbench.timing.settings import Settings
+from kbench.timing.state import preserved_state
 
 
 def workload(tables, rows=100_000, row_type="int4", batch_size=512):
@@ -36,8 +40,12 @@ for case in (
     workload(1, 5_000_000, batch_size=8192),
     workload(8, 400_000, "fp16"),
 ):
-    bags = EmbeddingBags(synthetic.make_tables(case, torch.device("cpu")))
-    functions = {count: on_threads(count, bags) for count in (1, 2)}
-    one, two = kbench.measure_all(functions, inputs=synthetic.make_requests(case), device="cpu").values()
+    tables, requests = synthetic.make_tables(case, torch.device("cpu")), synthetic.make_requests(case)
+    functions = {count: on_threads(count, EmbeddingBags(tables)) for count in (1, 2)}
+    one, two = kbench.measure_all(functions, inputs=requests, device="cpu").values()
     metric = "kernel_time_us" if one.kernel_time_us and two.kernel_time_us else "wall_time_us"
-    print(f"two threads: {one.metrics[metric] / two.metrics[metric]:.2f}x by {metric} on {case.describe()}")
+    traffic_gb_s = footprint(case, tables, requests).traffic_bytes / two.metrics[metric] / 1e3
+    with preserved_state(threads=2):
+        share = traffic_gb_s / peak_bandwidth_gb_s(Cpu())
+    ratio = one.metrics[metric] / two.metrics[metric]
+    print(f"two threads: {ratio:.2f}x by {metric}, at {share:.0%} of their memory peak, on {case.describe()}")

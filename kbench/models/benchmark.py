@@ -81,6 +81,6 @@ def _stored_bytes(tensors: Sequence[torch.Tensor]) -> int:
 
 
 def _describe(params: Params) -> str:
-    wording = {"model": "{}", "batch_size": "batch {:,}", "sequence_length": "{:,} tokens", "dtype": "{}"}
+    wording = {"model": "{}", "batch_size": "batch {:,}", "sequence_length": "length {:,}", "dtype": "{}"}
     wording |= {"compile": "compiled", "cuda_graph": "CUDA graph"}
     return ", ".join(text.format(params[name]) for name, text in wording.items() if name in params)

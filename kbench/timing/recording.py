@@ -1,5 +1,6 @@
 """One whole capture of blocks of calls, retried if records go missing."""
 
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from kbench.trace.events import Trace, by_start
 from kbench.trace.read import parse_trace
 
 ATTEMPTS = 4
+_LONG_CALL_US = 5000
 _CALL_RANGE = "kbench call"
 _OUTER_PROFILERS = {
     "NSYS_PROFILING_SESSION_ID": "nsys",
@@ -40,8 +42,12 @@ class Recording:
 
 
 def record(device: Device, blocks: Sequence[Block], in_detail: bool = False) -> Recording:
+    # A long lead-in on the CPU would only add events to read. A GPU needs it after the profiler's slow start.
+    leads_in_first = not device.is_asynchronous and blocks[0].runner.call_us > _LONG_CALL_US
     for attempt in range(ATTEMPTS):
-        content = profiler.capture(device, lambda: _run(device, blocks, attempt), in_detail)  # noqa: B023
+        if leads_in_first:
+            blocks[0].runner.lead_in(blocks[0].first)
+        content = profiler.capture(device, functools.partial(_run, device, blocks, attempt, leads_in_first), in_detail)
         try:
             trace = parse_trace(content, "Kineto's capture")
         except BadInputError as error:
@@ -73,10 +79,11 @@ def _whole_calls(device: Device, trace: Trace, blocks: Sequence[Block]) -> dict[
     return calls_of
 
 
-def _run(device: Device, blocks: Sequence[Block], attempt: int) -> None:
+def _run(device: Device, blocks: Sequence[Block], attempt: int, first_has_led_in: bool) -> None:
     device.pad_capture(attempt)
-    for runner, first, size, range_name in blocks:
-        runner.lead_in(first)
+    for number, (runner, first, size, range_name) in enumerate(blocks):
+        if number or not first_has_led_in:
+            runner.lead_in(first)
         runner.call_in_ranges(first, size, range_name)
     device.pad_capture(attempt)
 
