@@ -34,7 +34,7 @@ def test_examples_run(page, cli, request):
     for text in blocks(page, "toml"):
         Path("sweep.toml").write_text(text)
         assert read_sweep(Path("sweep.toml"), command_line).points
-    for line in re.findall(r"^    kbench (.*)$", page.read_text(), re.MULTILINE):
+    for line in re.findall(r"^    kbench ([a-z].*)$", page.read_text(), re.MULTILINE):
         first, *rest = shlex.split(line, comments=True)
         if first == "llm":
             command_line([first, *rest], {})

@@ -40,5 +40,6 @@ with tempfile.TemporaryDirectory() as store:
         "query, the store": f"{KBENCH} query '{sql}' {store}",
         "query, v3 records": f"{KBENCH} query '{sql}' {store}/.v3.json",
         "history, v3 records": f"{KBENCH} history {store}/.v3.json",
+        "report": f"{KBENCH} report {store} -o report.html",
     }
     compare_commands(commands, rounds=3)
