@@ -36,10 +36,7 @@ def load_results(paths: Iterable[Path], skip: Skip = None, keep_samples: bool = 
     """A bad file inside a folder goes to `skip`, if there is one. Any other bad file is an error."""
 
     def decode(content: bytes, path: Path) -> list[Result]:
-        results = _checked(_decoder_for(content, path)(content, path), path)
-        for result in () if keep_samples else results:
-            result.samples = {}
-        return results
+        return _checked(_decoder_for(content, path)(content, path), path, keep_samples)
 
     results = _load(paths, skip, decode)
     tell_namesakes_apart(results)
@@ -53,7 +50,7 @@ def load_records(paths: Iterable[Path], skip: Skip, benchmark_name: str, origin:
         decoder = _decoder_for(content, path)
         if decoder is v3.decode:
             return v3.raw_records(content, path)
-        return _checked(decoder(content, path), path)
+        return _checked(decoder(content, path), path, keep_samples=False)
 
     items = _load(paths, skip, decode)
     results = [item for item in items if isinstance(item, Result)]
@@ -99,11 +96,13 @@ def _load_file(path: Path, decode: Callable[[bytes, Path], list[Item]]) -> list[
         raise BadInputError(f"{path} is damaged, or in a format that kbench does not know: {error}") from error
 
 
-def _checked(results: list[Result], path: Path) -> list[Result]:
+def _checked(results: list[Result], path: Path, keep_samples: bool) -> list[Result]:
     for result in results:
         is_unsampled = any(name in result.metrics and not values for name, values in result.samples.items())
         if not result.error and (is_unsampled or not result.metrics):
             raise BadInputError(f"{path}: {result.name} has no samples")
+        if not keep_samples:
+            result.samples = {}
     return results
 
 
