@@ -53,18 +53,19 @@ def command(file: Path, form: str, gpus: Sequence[int] | None, address: str | No
     rows: list[sweep_table.Row] = []
 
     def measure() -> list[Result]:
+        all_jobs = sweep.jobs()
         with contextlib.ExitStack() as stack:
-            folder = stack.enter_context(open_folder(file, given["folder"], sweep.jobs()))
-            jobs = [job for job in sweep.jobs() if not folder.has(job, count_failed=not given["retry_failed"])]
+            folder = stack.enter_context(open_folder(file, given["folder"], all_jobs))
+            jobs = [job for job in all_jobs if not folder.has(job, count_failed=not given["retry_failed"])]
             if jobs and not folder.is_of_this_code:
                 raise BadInputError(f"--output: {folder.path} holds runs of other code; name a new folder")
-            done = len(sweep.jobs()) - len(jobs)
+            done = len(all_jobs) - len(jobs)
             note(f"results go to {folder.path}" + (f", which has {counted(done, 'run')} already" if done else ""))
             if jobs:
                 stages = _ray_stages(address, stack) if address else local_stages(gpus)
                 run_sweep(jobs, stages, folder, sweep.timeout_s)
             folder.mark_finished()
-            results_of = {job: folder.read(job) for job in sweep.jobs()}
+            results_of = {job: folder.read(job) for job in all_jobs}
         rows[:] = sweep_table.summarise(sweep, results_of)
         known = {name for row in rows for run in row.runs for name in run.metrics}
         if missing := [name for name in sweep.metrics if name not in known]:

@@ -32,6 +32,9 @@ _KERNEL_LAUNCH = re.compile(r"(cuda|cu|hip)\w*Launch\w*Kernel|hipLaunchByPtr|cud
 _GRAPH_LAUNCH = re.compile(r"(cuda|cu|hip)GraphLaunch")
 _COPY = re.compile(r"(cuda|cu|hip)Mem(cpy|set)")
 
+# In a trace that kbench wrote, a timed call's range is named with this and then its case's label.
+OWN_CALL_PREFIX = "call: "
+
 
 class Args(msgspec.Struct, frozen=True, gc=False):
     # Events of other kinds put text under these keys.

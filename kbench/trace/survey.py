@@ -15,11 +15,10 @@ from kbench.results.statistics import median
 from kbench.results.tables import plain
 from kbench.trace import attribute
 from kbench.trace.attribute import Call
-from kbench.trace.events import ANNOTATION, Event, Trace, is_launch
+from kbench.trace.events import ANNOTATION, OWN_CALL_PREFIX, Event, Trace, is_launch
 from kbench.trace.read import read_trace
 from kbench.trace.summarise import DeviceUse, device_totals, device_uses, kernel_totals, profiler_steps
 
-_OWN_CALL_PREFIX = "call: "
 _NAMES_LISTED = 20
 
 
@@ -104,7 +103,7 @@ def _call_ranges(trace: Trace, range_name: str | None, path: PathLike) -> dict[s
         return {None: steps}
     own_cases: dict[str | None, list[Event]] = {}
     for event in trace.host_ranges:
-        if event.name.startswith(_OWN_CALL_PREFIX):
+        if event.name.startswith(OWN_CALL_PREFIX):
             own_cases.setdefault(event.name, []).append(event)
     return own_cases or {None: []}
 

@@ -11,7 +11,7 @@ from kbench.files import PathLike, write_whole
 from kbench.results.files import encode_results
 from kbench.results.result import Result
 from kbench.trace.attribute import Call
-from kbench.trace.events import ANNOTATION, API_CALL, CATEGORIES, KERNEL, MEMCPY, MEMSET
+from kbench.trace.events import ANNOTATION, API_CALL, CATEGORIES, KERNEL, MEMCPY, MEMSET, OWN_CALL_PREFIX
 from kbench.trace.read import decode_json
 
 Json = dict[str, Any]
@@ -112,7 +112,7 @@ def _mark_calls(events: list[Json], capture: Capture, call_counts: dict[str, int
     for label, calls in capture.calls.items():
         for call in calls:
             number = call_counts[label] = call_counts.get(label, -1) + 1
-            events[call.range.position]["name"] = f"call: {label}"
+            events[call.range.position]["name"] = OWN_CALL_PREFIX + label
             for event in [call.range, *call.work]:
                 events[event.position].setdefault("args", {}).update(kbench_case=label, kbench_call=number)
 

@@ -67,7 +67,7 @@ def is_line_by_line(content: bytes) -> bool:
 
 def decode(content: bytes, source: PathLike) -> list[Result]:
     """A list, one record, or one of those a line. Neighbouring records of one run become one result."""
-    records = _split(content, _Record)
+    records = _decode_records(content)
     if not any(record.metric for record in records):
         raise _no_metric(source)
     results: list[Result] = []
@@ -102,8 +102,8 @@ def raw_records(content: bytes, source: PathLike) -> list[msgspec.Raw]:
     raise _no_metric(source)
 
 
-def _split(content: bytes, shape: Any) -> list[Any]:
-    decoder = msgspec.json.Decoder(list[shape] | shape, strict=False)
+def _decode_records(content: bytes) -> list[_Record]:
+    decoder = msgspec.json.Decoder(list[_Record] | _Record, strict=False)
     values = decoder.decode_lines(content) if is_line_by_line(content) else [decoder.decode(content)]
     return [record for value in values for record in (value if isinstance(value, list) else [value])]
 
