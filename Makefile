@@ -1,21 +1,45 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-# gpu-check installs nothing: it uses the virtual environment if there is one, and otherwise python3.
+# The Python that makes the virtual environment, and the one that gpu-check runs.
 PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
 
-# The real servers that tests/load starts. Triton's wheel is for x86-64 Linux; elsewhere their tests skip.
-SERVERS := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),triton transformers)
+# uv installs torch several times as fast as pip, and the environments share its files.
+UV := .venv-uv/bin/uv
+UV_VERSION := 0.14.0
+INSTALL := $(UV) pip install --quiet --compile-bytecode --only-binary :all: --no-binary kbench-torch
+PIN := $(UV) pip compile --quiet --upgrade --only-binary :all: --no-header --no-annotate
 
-.PHONY: run test servers lint gpu-check
+# FBGEMM's and Triton's wheels are for x86-64 Linux; elsewhere their tests skip.
+ON_LINUX := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
+SERVERS := $(if $(ON_LINUX),triton-server transformers-server)
+
+# The Python of each environment in tests/environments. Triton's server needs NumPy 1, which ends at Python 3.12.
+python-fbgemm := 3.14
+python-gpu-machine := 3.12
+python-transformers-server := 3.14
+python-triton-server := 3.12
+
+CORE_TESTS := tests/timing tests/embeddings tests/trace tests/results tests/cli/test_embeddings.py tests/serving/test_real_gpu.py
+
+.PHONY: run test test-fbgemm test-3.15 test-gpu-machine servers lint gpu-check pins new-enough
 
 run: $(VENV)/.core
 	$(BIN)/python bench/embeddings.py nbit-device-with-spec --warmup_ms 50 --export-trace
 
-test: $(VENV)/.development servers
-	$(BIN)/python -m pytest
+test: $(VENV)/.development servers $(if $(ON_LINUX),test-fbgemm)
+	$(BIN)/python -m pytest -m 'not fbgemm'
 
-servers: $(SERVERS:%=.venv-servers/%/.installed)
+test-fbgemm: .venv-fbgemm/.installed
+	$(<D)/bin/python -m pytest -m fbgemm tests/embeddings tests/cli/test_embeddings.py
+
+test-3.15:
+	$(MAKE) test VENV=.venv-3.15 PYTHON=python3.15
+
+# From the checkout, as on that machine: kbench is not installed there.
+test-gpu-machine: .venv-gpu-machine/.installed
+	PYTHONPATH=$(CURDIR) $(<D)/bin/python -m pytest -m 'not fbgemm' $(CORE_TESTS)
+
+servers: $(SERVERS:%=.venv-%/.installed)
 
 lint: $(VENV)/.development
 	$(BIN)/ruff format --check .
@@ -27,23 +51,38 @@ gpu-check: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check:
 	@status=0; \
 	$(PYTHON) -m kbench doctor --device cuda || status=1; \
-	$(PYTHON) -m pytest -m gpu || status=1; \
+	$(PYTHON) -m pytest -m gpu $(CORE_TESTS) || status=1; \
 	$(PYTHON) bench/peers/gpu.py || status=1; \
 	exit $$status
 
-$(BIN)/python:
-	python3 -m venv $(VENV)
+pins: $(UV)
+	$(PIN) --python-version 3.14 pyproject.toml --extra all --group lint -o constraints.txt
+	$(PIN) --python-version 3.14 pyproject.toml --extra fbgemm --extra test -o tests/environments/fbgemm.txt
+	$(PIN) --python-version 3.12 pyproject.toml --group gpu-machine -o tests/environments/gpu-machine.txt
+	$(PIN) --python-version 3.14 --group transformers-server -o tests/environments/transformers-server.txt
+	$(PIN) --python-version 3.12 --group triton-server -o tests/environments/triton-server.txt
 
-$(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP_INSTALL) --editable .
+new-enough:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 14) or sys.exit("kbench needs Python 3.14 or later, and $(PYTHON) is %d.%d: remove any old $(VENV), and run make with PYTHON=python3.14" % sys.version_info[:2])'
+
+$(UV): | new-enough
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/python -m pip install --quiet --only-binary :all: uv==$(UV_VERSION)
+
+$(BIN)/python: | new-enough
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python $(UV)
+	$(INSTALL) --python $(VENV) --constraint constraints.txt --editable .
 	touch $@
 
-$(VENV)/.development: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP_INSTALL) --editable '.[all]' ruff mypy import-linter
+$(VENV)/.development: pyproject.toml constraints.txt | $(BIN)/python $(UV)
+	$(INSTALL) --python $(VENV) --constraint constraints.txt --editable '.[all]' --group lint
 	touch $@
 
-.venv-servers/%/.installed: tests/load/servers/%.txt
-	python3 -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --requirement $<
-	$(if $(filter transformers,$*),HF_HUB_DISABLE_TELEMETRY=1 $(@D)/bin/python tests/load/servers/fetch_model.py $(@D)/models)
+# uv downloads a Python that it cannot find. pyenv shows only the versions that are selected.
+.venv-%/.installed: tests/environments/%.txt | $(UV)
+	PYENV_VERSION=$(python-$*) $(UV) venv --quiet --clear --no-project --python '$(python-$*)' $(@D)
+	$(INSTALL) --python $(@D) --requirement $< $(if $(filter fbgemm,$*),--editable .)
+	$(if $(filter transformers-server,$*),HF_HUB_DISABLE_TELEMETRY=1 $(@D)/bin/python tests/environments/fetch_model.py $(@D)/models)
 	touch $@

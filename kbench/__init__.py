@@ -1,6 +1,11 @@
 """Kernel-level microbenchmarks for PyTorch."""
 
+import sys
 from typing import TYPE_CHECKING
+
+# pip refuses anything before 3.14, but a checkout runs with no install. `make gpu-check` relies on that under 3.12.
+if sys.version_info < (3, 12):  # noqa: UP036
+    sys.exit(f"kbench needs Python 3.14 or later, and this is {sys.version.split()[0]}")
 
 from kbench.errors import BadInputError, KbenchError
 from kbench.loading import lazy_attributes

@@ -1,4 +1,5 @@
 import http.server
+import importlib.util
 import json
 import os
 import subprocess
@@ -20,6 +21,8 @@ if not torch.cuda.is_available():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("fbgemm") and not importlib.util.find_spec("fbgemm_gpu"):
+        pytest.skip("needs FBGEMM; run: make test-fbgemm")
 
 
 @pytest.fixture(scope="session", autouse=True)

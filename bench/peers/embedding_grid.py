@@ -85,6 +85,8 @@ def main(grid: str, match: str, threads: int) -> None:
                 ours, theirs = (
                     next(r for r in results if r.params["backend"] == name) for name in ("kbench", "fbgemm")
                 )
+                if theirs.is_handicapped:
+                    raise click.ClickException("FBGEMM runs its scalar kernel, which is no baseline")
                 if metric not in ours.metrics or metric not in theirs.metrics:
                     click.echo(f"no time   {label}: {ours.error or theirs.error or 'the machine is busy'}")
                     continue

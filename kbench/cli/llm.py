@@ -155,7 +155,7 @@ def _uses_grpc(protocol: str | None, prefers_grpc: bool) -> bool:
 def _run(given: dict[str, Any], expects_full_length: bool = True) -> None:
     inputs = [Path(given[name]) for name in ("dataset", "prompt_file") if given.get(name)]
     output, benchmark = Output.take_from(given, inputs), benchmark_of(given, expects_full_length)
-    require_extra("serving", "uvloop", "tritonclient" if benchmark.endpoint.protocol == "grpc" else "aiohttp")
+    require_extra("serving", "uvloop", "grpc" if benchmark.endpoint.protocol == "grpc" else "aiohttp")
     results: list[Result] = []
 
     def measure() -> list[Result]:

@@ -1,6 +1,5 @@
 """The list of commands, and what all of them do on failure."""
 
-import atexit
 import gc
 import importlib
 import io
@@ -70,9 +69,8 @@ def main(*command: str, arguments: Sequence[str] | None = None) -> NoReturn:
         end_with_parent_if_asked()
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")  # for a terminal that lacks a character such as ±
-        # Collecting while torch imports, and again as Python exits, takes a quarter of a short command.
+        # Collecting while torch imports takes a good part of a short command.
         gc.set_threshold(200_000)
-        atexit.register(gc.freeze)
         for ending in (signal.SIGTERM, signal.SIGHUP):  # clean up as on Ctrl-C, unless told to ignore them
             if signal.getsignal(ending) == signal.SIG_DFL:
                 signal.signal(ending, lambda number, _: sys.exit(128 + number))

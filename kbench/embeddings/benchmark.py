@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from kbench.embeddings import synthetic
-from kbench.embeddings.backends.choose import Factory, default_backends, factory_of
+from kbench.embeddings.backends.choose import Factory, default_backends, factory_of, handicap_of
 from kbench.embeddings.reference import find_error
 from kbench.embeddings.requests import Request
 from kbench.embeddings.tables import Tables, stored_bytes
@@ -36,7 +36,7 @@ class Benchmark:
     name: str
     workload: Workload
     settings: Settings
-    backends: Sequence[str] = ()  # by default kbench, and FBGEMM where it is installed and can run
+    backends: Sequence[str] = ()  # by default kbench, and FBGEMM or else torch
     more_backends: Sequence[str] = ()
     requests: Sequence[Request] | None = None  # replayed; by default they are drawn
     start_script: str | None = None
@@ -85,8 +85,8 @@ def prepare(benchmark: Benchmark) -> Prepared:
             kernel, inputs = _checked_kernel(factory, tables, workload, requests)
         except Exception as error:
             problem = str(error) if isinstance(error, _WrongOutputError) else f"it failed: {describe(error)}"
-            if backend == "fbgemm" and not benchmark.backends and prepared.cases:
-                prepared.notices.append(Notice("no_fbgemm", f"FBGEMM is left out, as {problem}"))
+            if backend not in (*benchmark.backends, *benchmark.more_backends) and prepared.cases:
+                prepared.notices.append(Notice(f"no_{backend}", f"{backend} is left out, as {problem}"))
             else:
                 prepared.failures.append(Result(**identity, error=problem, environment=device.environment()))
         else:
@@ -109,6 +109,8 @@ def measure_prepared(prepared: Prepared, cases: Sequence[Case], settings: Settin
     for entry in measured:
         prepared.footprint.add_to(entry.result, device.cache_bytes, peak_gb_s)
         entry.result.warnings += prepared.notices
+        if handicap := handicap_of(str(entry.result.params["backend"]), device.torch_device):
+            entry.result.warnings.append(handicap)
     export_trace(measured, settings)
     return [entry.result for entry in measured]
 

@@ -7,6 +7,7 @@ from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation, PoolingMode
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
 
+from kbench.embeddings.fbgemm_vectors import enable_vector_kernels
 from kbench.embeddings.formats import ROW_BITS, SCALE_BIAS_BYTES
 from kbench.embeddings.spec import BOUNDS_CHECKS, Lookup, TableSpec
 from kbench.embeddings.tables import Tables
@@ -21,6 +22,8 @@ def build_module(
     index_dtype: torch.dtype = torch.int32,
 ) -> Any:
     """FBGEMM's module with a copy of `tables`, in memory that it allocates itself."""
+    if tables.device.type == "cpu":
+        enable_vector_kernels()
     on_gpu = EmbeddingLocation.MANAGED if managed else EmbeddingLocation.DEVICE
     location = EmbeddingLocation.HOST if tables.device.type == "cpu" else on_gpu
     fp8 = next((spec for spec in tables.specs if spec.row_type == "fp8"), tables.specs[0])

@@ -3,7 +3,6 @@
 import gzip
 import pickle
 import tempfile
-import zipfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from kbench.results.units import bytes_text
 
 MAX_UNPACKED_BYTES = 16_000_000_000
 _CHUNK_BYTES = 1 << 22
-_TORCH_FILE_STARTS = (b"PK", b"\x80")  # a zip archive, or the older pickle
+_ZIP_START, _PICKLE_START = b"PK", b"\x80"
 _FORM = "(indices, offsets, lengths), three dense integer tensors"
 
 
@@ -125,7 +124,7 @@ def _load_data_only(path: Path) -> Any:
     with path.open("rb") as file:
         _check_start(file.read(2))
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise BadInputError(f"it holds other objects than tensors, which kbench does not load; save {_FORM}") from error
     except Exception as error:
@@ -133,7 +132,12 @@ def _load_data_only(path: Path) -> Any:
 
 
 def _check_start(start: bytes) -> None:
-    if not start.startswith(_TORCH_FILE_STARTS):
+    if start.startswith(_PICKLE_START):
+        raise BadInputError(
+            "it is a bare pickle, as torch.save wrote before torch 1.6, and loading that can run code; if you trust "
+            "it, convert it with torch.save(torch.load(OLD, weights_only=False), NEW)"
+        )
+    if not start.startswith(_ZIP_START):
         raise BadInputError(
             "torch.save did not write it; if it is packed, its name must end in .gz" if start else "it is empty"
         )

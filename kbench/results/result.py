@@ -10,6 +10,7 @@ from kbench.results.environment import Environment
 Param = bool | int | float | str | None
 Params = dict[str, Param | list[Param]]
 TRACE_NOT_WRITTEN = "trace_not_written"
+SCALAR_BASELINE = "scalar_baseline"
 
 
 class Notice(msgspec.Struct, frozen=True):
@@ -74,6 +75,11 @@ class Result(msgspec.Struct, kw_only=True):
     def is_rated(self) -> bool:
         """Whether kernel time can stand for the call's work, in a rate or a speedup."""
         return bool(self.kernel_time_us) and not self.method.get("mostly_unseen")
+
+    @property
+    def is_handicapped(self) -> bool:
+        """Whether the time is that of a fallback, so that a speedup over it would mislead."""
+        return any(notice.code == SCALAR_BASELINE for notice in self.warnings)
 
     def save(self, path: PathLike) -> None:
         from kbench.results.files import write_results

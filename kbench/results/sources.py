@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -29,7 +29,6 @@ class _Keys(msgspec.Struct):
 
 
 Skip = Callable[[str], None] | None
-Item = TypeVar("Item")
 
 
 def load_results(paths: Iterable[Path], skip: Skip = None, keep_samples: bool = True) -> list[Result]:
@@ -58,7 +57,7 @@ def load_records(paths: Iterable[Path], skip: Skip, benchmark_name: str, origin:
     return v3.records(results, benchmark_name, origin) + [item for item in items if not isinstance(item, Result)]
 
 
-def _load(paths: Iterable[Path], skip: Skip, decode: Callable[[bytes, Path], list[Item]]) -> list[Item]:
+def _load[Item](paths: Iterable[Path], skip: Skip, decode: Callable[[bytes, Path], list[Item]]) -> list[Item]:
     items: list[Item] = []
     for path in paths:
         is_folder, count_before = path.is_dir(), len(items)
@@ -79,7 +78,7 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted((path for path in found if not path.name.startswith(".")), key=str)
 
 
-def _load_file(path: Path, decode: Callable[[bytes, Path], list[Item]]) -> list[Item]:
+def _load_file[Item](path: Path, decode: Callable[[bytes, Path], list[Item]]) -> list[Item]:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise BadInputError(f"{path} is larger than {bytes_text(MAX_FILE_BYTES)}, the limit for a result file")

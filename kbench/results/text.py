@@ -92,13 +92,13 @@ def _span(values: Iterable[float | None]) -> str:
 
 def _timing_table(results: Sequence[Result], markdown: bool) -> str:
     heading, labels = row_labels(results)
-    kernel_times_us = [result.kernel_time_us for result in results if result.kernel_time_us and result.is_rated]
+    kernel_times_us = [r.kernel_time_us for r in results if r.kernel_time_us and r.is_rated and not r.is_handicapped]
     rows = []
     for label, result in zip(labels, results, strict=True):
         row = {heading: label, "kernel time": _kernel_time_cell(result)}
         for name, title in _TIMING_HEADINGS.items():
             row[title] = metric_text(name, result.metrics[name]) if name in result.metrics else ""
-        if len(kernel_times_us) > 1 and result.kernel_time_us and result.is_rated:
+        if len(kernel_times_us) > 1 and result.kernel_time_us and result.is_rated and not result.is_handicapped:
             row["speedup"] = f"{max(kernel_times_us) / result.kernel_time_us:.2f}x"
         rows.append(row)
     return table(rows, markdown)

@@ -1,6 +1,6 @@
 """The JSON bodies that the server takes. A key that it would not act on is refused."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -8,7 +8,6 @@ from msgspec import Meta, Struct
 from kbench.errors import BadInputError, KbenchError
 from kbench.serving import limits
 
-Body = TypeVar("Body")
 _Batch = Meta(min_length=1, max_length=limits.MAX_BATCH_SIZE)
 _NewTokens = Annotated[int, Meta(ge=1, le=limits.MAX_NEW_TOKENS)]
 _Prompts = str | Annotated[list[str], _Batch]
@@ -103,7 +102,7 @@ class BenchmarkRequest(_Strict):
             raise ValueError("pipeline_kwargs: must be empty, since only the config file says what is loaded")
 
 
-def decode_body(content: bytes | msgspec.Raw, shape: type[Body], location: str = "$") -> Body:
+def decode_body[Body](content: bytes | msgspec.Raw, shape: type[Body], location: str = "$") -> Body:
     try:
         return msgspec.json.decode(content, type=shape)
     except msgspec.ValidationError as error:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from fastapi import Request, Response
@@ -14,7 +14,6 @@ from starlette.types import Receive, Scope, Send
 from kbench.serving.limits import BODY_TIMEOUT_S, MAX_BODY_BYTES
 from kbench.serving.schemas import HttpError
 
-Value = TypeVar("Value")
 _CLIENT_LEFT = 499
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 503: {"Retry-After": "1"}}
 
@@ -45,7 +44,7 @@ async def read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-async def while_connected(receive: Receive, work: Awaitable[Value]) -> Value:
+async def while_connected[Value](receive: Receive, work: Awaitable[Value]) -> Value:
     """Cancels `work` if the client leaves. The body must have been read."""
     working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(receive())
     try:

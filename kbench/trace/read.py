@@ -8,7 +8,7 @@ import re
 import zlib
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, BinaryIO, Generic, TypeVar
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -32,7 +32,6 @@ _NEVER_LAUNCH = tuple(
 _FIRST_CHARACTER = re.compile(rb"\s*(.?)", re.DOTALL)
 
 Content = bytes | memoryview
-EventType = TypeVar("EventType")
 
 
 class _Device(msgspec.Struct):
@@ -40,7 +39,7 @@ class _Device(msgspec.Struct):
     name: str = ""
 
 
-class _Document(msgspec.Struct, Generic[EventType], rename="camel"):
+class _Document[EventType](msgspec.Struct, rename="camel"):
     trace_events: list[EventType]
     device_properties: list[_Device] = []
     compute_properties: list[_Device] = []

@@ -1,4 +1,5 @@
 import gzip
+import importlib.util
 import json
 import os
 import re
@@ -39,6 +40,7 @@ def test_the_headline_command(tmp_path):
         "working set",
         "kernel time.*wall time.*overhead.*bandwidth",
         "kbench .* ± ",
+        r"(fbgemm|torch) .* ± .*x\n",
     ):
         assert re.search(expected, output.stdout)
     [trace] = (tmp_path / "traces").iterdir()
@@ -66,8 +68,41 @@ def test_one_entry_holds_for_every_table(results):
     assert len(result["samples"]["wall_time_us"]) == 8
 
 
+def test_the_second_row_is_fbgemm_or_else_torch(results):
+    rows = results(f"embeddings nbit-device-with-spec {QUICK}")
+    second = "fbgemm" if importlib.util.find_spec("fbgemm_gpu") else "torch"
+    assert [(row["params"]["backend"], row["error"]) for row in rows] == [("kbench", None), (second, None)]
+
+
+def run_after(program):
+    line = f"embeddings nbit-device-with-spec {QUICK}".split()
+    command = [sys.executable, "-c", f"{program}\nfrom kbench.cli import main; main()", *line]
+    return subprocess.run(command, capture_output=True, text=True, check=True)
+
+
+@pytest.mark.fbgemm
+@pytest.mark.parametrize("program", ["", "import fbgemm_gpu"])
+def test_fbgemm_has_its_vector_kernels(program):
+    output = run_after(program)
+    assert "speedup" in output.stdout and "scalar" not in output.stderr
+
+
+@pytest.mark.fbgemm
+def test_there_is_no_speedup_over_a_scalar_fbgemm():
+    # A lookup of int8 rows before kbench is there makes FBGEMM remember that it has no vector instructions.
+    output = run_after(
+        "import torch, kbench.embeddings.fbgemm as f\n"
+        "spec = '', 9, 8, f.SparseType.INT8, f.EmbeddingLocation.HOST\n"
+        "module = f.IntNBitTableBatchedEmbeddingBagsCodegen([spec], device='cpu')\n"
+        "module.fill_random_weights()\n"
+        "module(torch.tensor([1]).int(), torch.tensor([0, 1]).int())"
+    )
+    assert re.search(r"fbgemm .* ± ", output.stdout) and "speedup" not in output.stdout
+    assert "warning [scalar_baseline]: fbgemm: " in output.stderr
+
+
+@pytest.mark.fbgemm
 def test_fbgemm_and_torch_follow_kbench(results):
-    pytest.importorskip("fbgemm_gpu")
     rows = results(
         f"embeddings nbit-cpu {QUICK} --num-tables 2 --num-embeddings 1000 --run-reference --mixed --weighted"
     )
@@ -199,7 +234,7 @@ def test_replay_takes_its_sizes_from_the_file(results, name):
 
 
 def test_replay_cuts_a_file_into_batches(tmp_path):
-    torch.save((INDICES, OFFSETS, LENGTHS.flatten()), tmp_path / "r.pt", _use_new_zipfile_serialization=False)
+    torch.save((INDICES, OFFSETS, LENGTHS.flatten()), tmp_path / "r.pt")
     batches = replay.read_requests(tmp_path / "r.pt", [2, 0], None, 4).requests(2, 2, torch.int32)
     assert [(batch.indices.tolist(), batch.offsets.tolist()) for batch in batches] == [
         ([1, 2, 5], [0, 1, 2, 3, 3]),
@@ -243,6 +278,16 @@ class MakesAFolder:
 def test_bad_request_file_is_refused_with_its_cause(cli, content, flags, cause):
     Path("r.pt").write_bytes(content) if isinstance(content, bytes) else torch.save(content, "r.pt")
     assert cause in cli(f"{MANY} --requests-data-file r.pt {flags}", status=2).err
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("name", ["r.pt", "r.pt.gz"])
+@pytest.mark.parametrize("indices", [INDICES, MakesAFolder()])
+def test_the_old_file_format_is_refused_with_its_cure(cli, name, indices):
+    torch.save((indices, OFFSETS, LENGTHS), "r.pt", _use_new_zipfile_serialization=False)
+    Path("r.pt.gz").write_bytes(gzip.compress(Path("r.pt").read_bytes()))
+    message = cli(f"{MANY} --requests-data-file {name}", status=2).err
+    assert "before torch 1.6" in message and "convert it with torch.save(" in message
     assert not Path("ran").exists()
 
 

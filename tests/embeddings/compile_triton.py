@@ -13,7 +13,7 @@ from kbench.embeddings import Lookup, Tables, TableSpec
 from kbench.embeddings.formats import ROW_BITS
 from kbench.embeddings.gpu.config import THREADS
 from kbench.embeddings.gpu.kernel import embedding_bags
-from kbench.embeddings.gpu.launch import GpuKernel
+from kbench.embeddings.gpu.launch import COMPILER_OPTIONS, GpuKernel
 
 TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
 KERNELS = {
@@ -37,7 +37,9 @@ for name, (row_types, lookup, dtype) in KERNELS.items():
     arguments = GpuKernel(tables, range(len(row_types)), lookup, name == "mixed").arguments(
         indices, indices, indices.float()
     )
-    compiled = embedding_bags.run(**arguments, num_warps=THREADS // target.warp_size, grid=(1,), warmup=True)
+    compiled = embedding_bags.run(
+        **arguments, **COMPILER_OPTIONS, num_warps=THREADS // target.warp_size, grid=(1,), warmup=True
+    )
     assembly = compiled.asm["ptx" if target.backend == "cuda" else "amdgcn"]
     report[name] = {
         "wide_loads": len(re.findall(r"ld\.global\.v4|(?:global|buffer)_load_dwordx4", assembly)),

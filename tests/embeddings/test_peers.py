@@ -12,7 +12,6 @@ from tests.embeddings.cases import random_case, random_request
 
 @pytest.fixture
 def fbgemm():
-    pytest.importorskip("fbgemm_gpu")
     from kbench.embeddings import fbgemm
 
     return fbgemm
@@ -25,6 +24,7 @@ def known_fault_of_fbgemm(case):
     return None
 
 
+@pytest.mark.fbgemm
 @pytest.mark.parametrize("seed", range(36))
 def test_copy_of_an_fbgemm_module_gives_its_output(fbgemm, seed):
     case = random_case(seed)
@@ -37,6 +37,7 @@ def test_copy_of_an_fbgemm_module_gives_its_output(fbgemm, seed):
     torch.testing.assert_close(bags(*case.request), module(*case.request), atol=1e-3, rtol=1e-2)
 
 
+@pytest.mark.fbgemm
 def test_copy_follows_padded_rows_and_shared_tables(fbgemm):
     spec = "", 20, 8, fbgemm.SparseType.INT4, fbgemm.EmbeddingLocation.HOST
     module = fbgemm.IntNBitTableBatchedEmbeddingBagsCodegen([spec] * 2, [0, 1, 0], device="cpu", row_alignment=16)

@@ -11,14 +11,15 @@ from pathlib import Path
 
 import pytest
 
-ENVIRONMENTS = Path(os.environ.get("KBENCH_TEST_SERVERS", Path(__file__).parents[2] / ".venv-servers")).resolve()
+ROOT = Path(__file__).parents[2]
 _START_S = 180
 
 
 def environment(name):
-    if not (ENVIRONMENTS / name / ".installed").exists():
+    folder = ROOT / f".venv-{name}-server"
+    if not (folder / ".installed").exists():
         pytest.skip("the server is not installed; run: make servers")
-    return ENVIRONMENTS / name
+    return folder
 
 
 def free_ports(count):

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-import sysconfig
+import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -60,8 +60,10 @@ def start_triton(folder, models):
     command += ["--http-address=127.0.0.1", "--http-port", http_port]
     command += ["--grpc-address=127.0.0.1", "--grpc-port", grpc_port]
     command += ["--backend-config", f"python,shm-region-prefix-name=kbench_test_{http_port}_"]
+    ask_for_libraries = [venv / "bin/python", "-c", "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))"]
+    python_libraries = subprocess.check_output(ask_for_libraries, text=True).strip()
     variables = {
-        "LD_LIBRARY_PATH": f"{sysconfig.get_config_var('LIBDIR')}:{packages / 'nvidia_pytriton.libs'}",
+        "LD_LIBRARY_PATH": f"{python_libraries}:{packages / 'nvidia_pytriton.libs'}",
         "PYTHONPATH": str(packages),
         "PATH": f"{venv / 'bin'}:{os.environ['PATH']}",
     }

@@ -180,11 +180,18 @@ def test_code_that_comes_with_a_model_never_runs(cli):
     assert not Path("ran").exists()
 
 
+def wrong_shape_error():
+    """In the words of the torch that is installed."""
+    with pytest.raises(RuntimeError) as raised:
+        torch.nn.Linear(2, 2)(torch.ones(1, 3))
+    return f"RuntimeError: {raised.value}"
+
+
 @pytest.mark.parametrize(
     ("body", "flags", "status", "cause"),
     [
         ("raise OSError('no weights')", "", 1, "loading m.py:make failed: OSError: no weights"),
-        ("return torch.nn.Linear(2, 2), torch.ones(1, 3)", "", 1, "running m.py:make failed: RuntimeError: mat1"),
+        ("return torch.nn.Linear(2, 2), torch.ones(1, 3)", "", 1, f"running m.py:make failed: {wrong_shape_error()}"),
         ("return torch.nn.Upsample(10**14), torch.ones(1, 1, 1)", "", 1, "ran out of memory"),
         ("return torch.nn.ReLU()", "", 2, "must return"),
         ("return torch.nn.ReLU(), torch.ones(1)", "--batch-size 8", 2, "no parameter batch_size"),

@@ -13,6 +13,7 @@ from kbench.embeddings.tables import Tables
 from kbench.embeddings.workload import Workload
 from kbench.errors import BadInputError, KbenchError, blaming, describe
 from kbench.loading import load_callable, require_extra
+from kbench.results.result import SCALAR_BASELINE, Notice
 from kbench.timing.operators import as_operator
 
 Kernel = Callable[..., torch.Tensor]
@@ -22,7 +23,22 @@ Factory = Callable[[Tables, Lookup], Kernel]
 def default_backends(workload: Workload) -> list[str]:
     if workload.managed:
         return ["fbgemm"]
-    return ["kbench", "fbgemm"] if importlib.util.find_spec("fbgemm_gpu") else ["kbench"]
+    return ["kbench", "fbgemm" if importlib.util.find_spec("fbgemm_gpu") else "torch"]
+
+
+def handicap_of(name: str, device: torch.device) -> Notice | None:
+    """Why a backend that has been built runs far below its real speed, if it does."""
+    if name != "fbgemm" or device.type != "cpu":
+        return None
+    from kbench.embeddings.fbgemm_vectors import enable_vector_kernels
+
+    if enable_vector_kernels():
+        return None
+    return Notice(
+        SCALAR_BASELINE,
+        "FBGEMM sees no AVX2 and falls back to scalar kernels, so no speedup over it is given; under torch 2.14 that "
+        "happens when the process has used FBGEMM before kbench does: measure in a fresh process",
+    )
 
 
 def factory_of(name: str, workload: Workload, device: torch.device) -> Factory:

@@ -30,6 +30,12 @@ def _half(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _per_bag(scalar: tl.tensor, bags: tl.tensor) -> tl.tensor:
+    """Broadcast before comparing: Triton's interpreter broadcasts a scalar comparison as integers, not as a mask."""
+    return scalar + tl.zeros(bags.shape, tl.int32)
+
+
+@triton.jit
 def _aligned_words(size_bytes: tl.tensor) -> tl.tensor:
     """Written so that the compiler sees the alignment, and loads 16 bytes at once."""
     return size_bytes // ALIGNMENT_BYTES * (ALIGNMENT_BYTES // 4)
@@ -70,6 +76,7 @@ def _sum_rows(
     stride_words = _aligned_words(tl.load(feature + ROW_STRIDE).to(tl.int32))
     index_limit, row_count = tl.load(feature + INDEX_LIMIT).to(tl.int32), tl.load(feature + ROWS).to(tl.int32)
     remapping_offset = tl.load(feature + REMAPPING_OFFSET)
+    has_remapping = _per_bag(remapping_offset, start) != NO_REMAPPING
     in_row = word < stride_words - ROW.header_words
 
     sums = ()
@@ -88,7 +95,7 @@ def _sum_rows(
                 index = tl.where(is_bad, 0, index)
             row = index.to(tl.int32)
             if CONFIG.is_remapped:
-                is_mapped = (row != PRUNED) & (remapping_offset != NO_REMAPPING)
+                is_mapped = (row != PRUNED) & has_remapping
                 row = tl.load(remapping + remapping_offset + row, mask=is_mapped, other=row)
             rows += (row,)
         loaded = ()
@@ -178,8 +185,10 @@ def embedding_bags(
     stop = tl.load(own_offsets + bag + 1, mask=is_live, other=0)
     is_first, is_last = block == 0, block == CONFIG.features * blocks_per_feature - 1
     if CONFIG.reports_faults:
-        bad_ends = (is_first & (bag == 0) & (start != 0)) | (is_last & (bag == batch_size - 1) & (stop != index_count))
-        tl.atomic_or(status + 0 * lane, BAD_OFFSETS, mask=(start > stop) | bad_ends)
+        own_feature = _per_bag(feature_number, bag)
+        bad_start = (own_feature == 0) & (bag == 0) & (start != 0)
+        bad_end = (own_feature == CONFIG.features - 1) & (bag == batch_size - 1) & (stop != index_count)
+        tl.atomic_or(status + 0 * lane, BAD_OFFSETS, mask=(start > stop) | bad_start | bad_end)
     start = tl.minimum(tl.maximum(start, 0), index_count)
     stop = tl.minimum(tl.maximum(stop, start), index_count)
 

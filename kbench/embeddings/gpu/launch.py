@@ -17,6 +17,7 @@ from kbench.embeddings.spec import Lookup
 from kbench.embeddings.tables import Tables
 
 _WARPS = THREADS // (64 if torch.version.hip else 32)
+COMPILER_OPTIONS = {"enable_fp_fusion": True}  # multiply-adds, which Triton 3.10 no longer forms by default
 
 
 class GpuKernel:
@@ -66,7 +67,7 @@ class GpuKernel:
         programs = config.features * math.ceil(arguments["batch_size"] / config.bags) * config.chunks
         with torch.cuda.device_of(output):  # Triton launches on the current device
             if programs:
-                embedding_bags[(programs,)](**arguments, num_warps=_WARPS)
+                embedding_bags[(programs,)](**arguments, **COMPILER_OPTIONS, num_warps=_WARPS)
         if status is self._unread_status:
             return output, 0
         if faults := int(status):

@@ -1,8 +1,4 @@
-"""Triton's gRPC stream. Each request has a stream of its own, so none waits for another.
-
-It uses tritonclient's generated stubs: that library's asyncio client cannot ask for the final response, without
-which a stream that was cut short looks whole.
-"""
+"""Triton's gRPC stream. Each request has a stream of its own, so none waits for another."""
 
 import contextlib
 import struct
@@ -10,10 +6,10 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import grpc
-from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from kbench.errors import BadInputError
 from kbench.load.endpoint import Endpoint
+from kbench.load.engines import triton_messages as messages
 from kbench.load.engines.engine import Engine
 from kbench.load.engines.triton_model import DEFAULT_MODEL, USUAL_INPUTS, Tensor, TritonModel, record_response
 from kbench.load.exchange import Exchange, Prompt, RequestError, now_s
@@ -39,24 +35,27 @@ def new_channel(endpoint: Endpoint) -> Any:
 
 
 async def connect(channel: Any, endpoint: Endpoint, generation: Generation, timeout_s: float) -> Engine:
-    stub, headers = service_pb2_grpc.GRPCInferenceServiceStub(channel), tuple(endpoint.headers.items())
+    async def ask(method: str, response_type: Any) -> Any:
+        call = channel.unary_unary(f"{messages.SERVICE}/{method}", _encode, response_type.FromString)
+        return await call(messages.ModelRequest(name=name), timeout=timeout_s, metadata=headers)
+
+    headers = tuple(endpoint.headers.items())
     name, inputs, decoupled = generation.model or DEFAULT_MODEL, USUAL_INPUTS, True
     with contextlib.suppress(grpc.aio.AioRpcError):
-        found = await stub.ModelMetadata(
-            service_pb2.ModelMetadataRequest(name=name), timeout=timeout_s, metadata=headers
-        )
+        found = await ask("ModelMetadata", messages.ModelMetadataResponse)
         inputs = [Tensor(tensor.name, tensor.datatype, list(tensor.shape)) for tensor in found.inputs]
-        found = await stub.ModelConfig(service_pb2.ModelConfigRequest(name=name), timeout=timeout_s, metadata=headers)
+        found = await ask("ModelConfig", messages.ModelConfigResponse)
         decoupled = found.config.model_transaction_policy.decoupled
-    return _TritonGrpc(stub, headers, name, TritonModel(inputs, generation, streams=decoupled))
+    infer = channel.stream_stream(f"{messages.SERVICE}/ModelStreamInfer", _encode, messages.StreamResponse.FromString)
+    return _TritonGrpc(infer, headers, name, TritonModel(inputs, generation, streams=decoupled))
 
 
 class _TritonGrpc:
     protocol = "grpc"
 
-    def __init__(self, stub: Any, headers: tuple[tuple[str, str], ...], name: str, model: TritonModel) -> None:
+    def __init__(self, infer: Any, headers: tuple[tuple[str, str], ...], name: str, model: TritonModel) -> None:
         self.model, self.notices = name, model.notices()
-        self._stub, self._headers, self._model = stub, headers, model
+        self._infer, self._headers, self._model = infer, headers, model
 
     async def generate(self, prompt: Prompt, exchange: Exchange) -> None:
         async def send() -> AsyncIterator[Any]:
@@ -65,7 +64,7 @@ class _TritonGrpc:
 
         request = self._request(prompt)
         exchange.streamed = self._model.streams
-        call = self._stub.ModelStreamInfer(send(), metadata=self._headers)
+        call = self._infer(send(), metadata=self._headers)
         try:
             async for message in call:
                 if message.error_message:
@@ -79,7 +78,8 @@ class _TritonGrpc:
             raise RequestError("cut", "the stream ended before Triton's final response")
 
     def _request(self, prompt: Prompt) -> Any:
-        request = service_pb2.ModelInferRequest(model_name=self.model)
+        request = messages.InferRequest(model_name=self.model)
+        # Without the final response, a stream that was cut short looks whole.
         request.parameters["triton_enable_empty_final_response"].bool_param = True
         for name, value in self._model.values(prompt).items():
             tensor = self._model.inputs.get(name)
@@ -95,6 +95,10 @@ class _TritonGrpc:
                 kind = f"the model's {tensor.datatype} input" if tensor else "the request parameter"
                 raise BadInputError(f"{kind} {name} cannot take the value given") from error
         return request
+
+
+def _encode(message: Any) -> bytes:
+    return message.SerializeToString()
 
 
 def _pack(item: Any, datatype: str) -> bytes:
