@@ -19,7 +19,7 @@ python-gpu-machine := 3.12
 python-transformers-server := 3.14
 python-triton-server := 3.12
 
-CORE_TESTS := tests/timing tests/embeddings tests/trace tests/results tests/cli/test_embeddings.py tests/serving/test_real_gpu.py
+CORE_TESTS := tests/timing tests/embeddings tests/trace tests/results tests/compare tests/cli/test_embeddings.py tests/serving/test_real_gpu.py
 
 .PHONY: run test test-fbgemm test-3.15 test-gpu-machine servers lint gpu-check pins new-enough
 

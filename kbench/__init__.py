@@ -8,7 +8,7 @@ if sys.version_info < (3, 12):  # noqa: UP036
     sys.exit(f"kbench needs Python 3.14 or later, and this is {sys.version.split()[0]}")
 
 from kbench.errors import BadInputError, KbenchError
-from kbench.loading import lazy_attributes
+from kbench.imports import lazy_attributes
 
 if TYPE_CHECKING:
     from kbench import embeddings

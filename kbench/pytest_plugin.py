@@ -91,7 +91,7 @@ def _measure(fn: Callable[..., Any], options: dict[str, Any], request: pytest.Fi
 
 def _feed(benchmark: Any, result: "Result") -> None:
     """pytest-benchmark has no public way to take samples, so this checks that they arrived."""
-    from kbench.results.formats.pytest_benchmark import timed_metric, timer_and_extra_info
+    from kbench.export.pytest_benchmark import timed_metric, timer_and_extra_info
 
     times_s = [time_us / 1e6 for time_us in result.samples[timed_metric(result)]]
     row = benchmark.stats

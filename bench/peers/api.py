@@ -8,7 +8,7 @@ import torch
 from torch.utils.benchmark import Timer
 
 import kbench
-from kbench.results.tables import table
+from kbench.tables import table
 
 torch.set_num_threads(1)
 torch.set_grad_enabled(False)

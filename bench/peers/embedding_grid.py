@@ -13,9 +13,9 @@ import click
 from kbench.embeddings.benchmark import Benchmark, run_benchmark
 from kbench.embeddings.formats import ROW_BITS
 from kbench.embeddings.workload import Workload
-from kbench.results.tables import table
-from kbench.results.units import time_text
+from kbench.tables import table
 from kbench.timing.settings import Settings
+from kbench.units import time_text
 
 IN_CACHE_BYTES, OUT_OF_CACHE_BYTES = 4e6, 400e6
 NEAR_MEMORY_LIMIT_PCT = 80

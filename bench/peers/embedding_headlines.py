@@ -7,7 +7,7 @@ from kbench.embeddings import EmbeddingBags, synthetic
 from kbench.embeddings.benchmark import Benchmark, run_benchmark
 from kbench.embeddings.traffic import footprint
 from kbench.embeddings.workload import Workload
-from kbench.results.text import render
+from kbench.report.results import render
 from kbench.timing.cpu import Cpu
 from kbench.timing.peaks import peak_bandwidth_gb_s
 from kbench.timing.settings import Settings

@@ -5,7 +5,7 @@ import sys
 from kbench.embeddings.benchmark import Benchmark, run_benchmark
 from kbench.embeddings.formats import ROW_BITS
 from kbench.embeddings.workload import Workload
-from kbench.results.text import render_with_warnings
+from kbench.report.results import render_with_warnings
 from kbench.timing.settings import Settings
 
 LEAST_SPEEDUP, LEAST_PEAK_SHARE_PCT = 2, 80

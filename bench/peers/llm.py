@@ -21,7 +21,7 @@ from statistics import mean
 import numpy as np
 import psutil
 
-from kbench.results.tables import table
+from kbench.tables import table
 
 TOKENS = 100
 QUIET = ("HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK")

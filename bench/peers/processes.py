@@ -8,7 +8,7 @@ import tempfile
 import time
 from statistics import median
 
-from kbench.results.tables import table
+from kbench.tables import table
 
 KBENCH = f"{shlex.quote(sys.executable)} -m kbench"
 PYTHON = shlex.quote(sys.executable)

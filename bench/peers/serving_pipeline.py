@@ -7,11 +7,11 @@ from unittest import mock
 import torch
 
 from kbench.models.spec import ModelSpec
-from kbench.results.tables import table
-from kbench.results.units import time_text
 from kbench.serving import benchmark, lanes
 from kbench.serving.settings import PipelineSettings
+from kbench.tables import table
 from kbench.timing.cpu import Cpu
+from kbench.units import time_text
 
 DURATION_MS = 20
 SPIN_MS = 0.5

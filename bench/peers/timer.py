@@ -4,9 +4,9 @@ import torch
 from torch.utils.benchmark import Timer
 
 import kbench
-from kbench.results.tables import table
-from kbench.results.units import time_text
+from kbench.tables import table
 from kbench.timing.selftest import HOST_DELAY_US, after_host_delay
+from kbench.units import time_text
 
 torch.set_num_threads(1)
 torch.set_grad_enabled(False)

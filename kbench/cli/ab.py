@@ -9,14 +9,14 @@ import click
 
 from kbench.cli.comparison_options import deliver_comparison, gate_option, plan_options, take_plan
 from kbench.cli.output import Output, json_option, markdown_option
+from kbench.compare.comparison import Comparison
+from kbench.compare.verdict import FLOOR
 from kbench.errors import BadInputError
-from kbench.results.compare import Comparison
 from kbench.results.statistics import median
-from kbench.results.units import percent_text
-from kbench.results.verdict import FLOOR
 from kbench.runs.ab import Pairs, run_ab
 from kbench.runs.process import Command
 from kbench.runs.worktrees import worktrees
+from kbench.units import percent_text
 
 
 @click.command()

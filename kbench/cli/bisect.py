@@ -7,9 +7,9 @@ import click
 from kbench.cli.comparison_options import plan_options, take_plan
 from kbench.cli.output import Output, json_option
 from kbench.errors import KbenchError
-from kbench.results.tables import plain
 from kbench.runs.bisect import bisect
 from kbench.runs.worktrees import worktrees
+from kbench.tables import plain
 
 
 @click.command()

@@ -9,8 +9,8 @@ import click
 from kbench.cli.comparison_options import deliver_comparison, gate_option, metric_option
 from kbench.cli.output import Output, json_option, markdown_option
 from kbench.cli.result_inputs import RESULTS_PATH, load
+from kbench.compare.comparison import compare
 from kbench.errors import BadInputError
-from kbench.results.compare import compare
 
 
 @click.command()

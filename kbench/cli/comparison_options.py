@@ -6,11 +6,11 @@ import click
 
 from kbench.cli.output import Output
 from kbench.cli.values import Finite, options
+from kbench.compare.comparison import Comparison
 from kbench.errors import KbenchError
-from kbench.results.compare import Comparison
-from kbench.results.compare_text import comparison_json, comparison_text
-from kbench.results.tables import plain
+from kbench.report.comparison import comparison_json, comparison_text
 from kbench.runs.ab import LEAST_PAIRS, Plan
+from kbench.tables import plain
 
 
 class Percent(Finite):

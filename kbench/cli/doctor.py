@@ -11,8 +11,8 @@ from kbench.cli.output import Output, output_options
 from kbench.cli.timing_options import device_option
 from kbench.errors import KbenchError
 from kbench.results.result import Result
-from kbench.results.tables import table
-from kbench.results.units import bytes_text, time_text
+from kbench.tables import table
+from kbench.units import bytes_text, time_text
 
 _PACKAGES = ("numba", "llvmlite", "triton", "fbgemm-gpu", "fbgemm-gpu-cpu")
 

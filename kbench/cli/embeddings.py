@@ -11,11 +11,11 @@ from kbench.cli.output import Output, note
 from kbench.cli.timing_options import take_settings, trace_lines
 from kbench.cli.values import flag_of, was_given
 from kbench.errors import BadInputError
+from kbench.report.kernels import kernel_table
+from kbench.report.results import row_labels
 from kbench.results.environment import usable_cpu_count
-from kbench.results.kernel_text import kernel_table
 from kbench.results.result import Result
-from kbench.results.tables import plain
-from kbench.results.text import row_labels
+from kbench.tables import plain
 from kbench.timing.settings import Settings
 
 _FBGEMM_ITERS = 100

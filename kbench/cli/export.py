@@ -8,7 +8,7 @@ import click
 from kbench.cli.output import STANDARD_OUTPUT, check_output_path, note, write_output
 from kbench.cli.result_inputs import benchmark_name_option, load, load_as_records, results_argument
 from kbench.errors import BadInputError
-from kbench.results.formats import pytest_benchmark, spreadsheet, v3
+from kbench.export import pytest_benchmark, spreadsheet, v3
 
 
 @click.command()

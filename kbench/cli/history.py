@@ -12,10 +12,10 @@ from kbench.cli.comparison_options import Percent, metric_option
 from kbench.cli.output import Output, json_option, markdown_option, note
 from kbench.cli.result_inputs import load, results_argument
 from kbench.cli.values import was_given
+from kbench.compare.history import Series, histories, is_committed, why_latest_is_unjudged
 from kbench.errors import BadInputError, KbenchError
-from kbench.results.history import Series, histories, is_committed, why_latest_is_unjudged
-from kbench.results.history_text import history_text
-from kbench.results.tables import plain
+from kbench.report.history import history_text
+from kbench.tables import plain
 from kbench.web import UnreachableError, check_private_channel, post_json
 
 _FINDINGS_POSTED = 20

@@ -21,10 +21,10 @@ from kbench.cli.llm_options import (
 from kbench.cli.output import Output
 from kbench.cli.values import POSITIVE, choice, flag_of, options, was_given
 from kbench.errors import BadInputError
-from kbench.load.endpoint import PROTOCOLS
-from kbench.load.prompts import DEFAULT_OUTPUT_TOKENS
-from kbench.load.text import render_run
-from kbench.loading import require_extra
+from kbench.imports import require_extra
+from kbench.llm.endpoint import PROTOCOLS
+from kbench.llm.prompts import DEFAULT_OUTPUT_TOKENS
+from kbench.llm.text import render_run
 from kbench.results.result import Result
 
 _ENGINE_OF = {"api_base": "openai", "http_server": "triton", "grpc_server": "triton"}
@@ -159,7 +159,7 @@ def _run(given: dict[str, Any], expects_full_length: bool = True) -> None:
     results: list[Result] = []
 
     def measure() -> list[Result]:
-        from kbench.load.benchmark import run_benchmark
+        from kbench.llm.benchmark import run_benchmark
 
         results.extend(run_benchmark(benchmark, given.get("repeats", 1)))
         return results

@@ -8,11 +8,11 @@ import msgspec
 from kbench.cli.output import output_options
 from kbench.cli.values import POSITIVE, Decorator, Finite, choice, flag_of, options, was_given
 from kbench.errors import BadInputError, blaming
-from kbench.load.arrivals import ARRIVALS
-from kbench.load.datasets import MAX_OUTPUT_TOKENS, Row, read_dataset, read_prompt
-from kbench.load.endpoint import PROTOCOLS, parse_endpoint
-from kbench.load.prompts import DEFAULT_WORDS, MIN_WORDS, Prompts
-from kbench.load.settings import MAX_IN_FLIGHT, Benchmark, Generation, Load
+from kbench.llm.arrivals import ARRIVALS
+from kbench.llm.datasets import MAX_OUTPUT_TOKENS, Row, read_dataset, read_prompt
+from kbench.llm.endpoint import PROTOCOLS, parse_endpoint
+from kbench.llm.prompts import DEFAULT_WORDS, MIN_WORDS, Prompts
+from kbench.llm.settings import MAX_IN_FLIGHT, Benchmark, Generation, Load
 
 ABOVE_ZERO = Finite(min=0.001)
 _MAX_PROMPT_WORDS = 10**7

@@ -9,10 +9,10 @@ from kbench.cli.model_options import model_options, take_model_spec
 from kbench.cli.output import Output, output_options
 from kbench.cli.timing_options import take_settings, timing_options, trace_lines
 from kbench.cli.values import top_option
-from kbench.results.kernel_text import kernel_table
+from kbench.report.kernels import kernel_table
 from kbench.results.result import Result
-from kbench.results.tables import paragraph
-from kbench.results.units import metric_text, percent_text
+from kbench.tables import paragraph
+from kbench.units import metric_text, percent_text
 
 _LAUNCH_BOUND_PCT, _PARTLY_LAUNCH_BOUND_PCT = 50, 20
 _FACT_LINES = (

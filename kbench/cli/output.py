@@ -13,10 +13,10 @@ import msgspec
 from kbench.cli.values import options
 from kbench.errors import BadInputError
 from kbench.files import check_writable, redirected, write_whole
+from kbench.report.results import render, warning_lines
 from kbench.results.files import encode_results
 from kbench.results.result import Result
 from kbench.results.store import add_to_store, default_store, hand_to_collector
-from kbench.results.text import render, warning_lines
 
 STANDARD_OUTPUT = "-"
 

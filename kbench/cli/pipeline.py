@@ -11,7 +11,7 @@ from kbench.cli.output import Output, check_output_path, output_options
 from kbench.cli.timing_options import device_option, threads_option, trace_lines, trace_path
 from kbench.cli.values import Finite, choice, top_option, was_given
 from kbench.errors import BadInputError
-from kbench.load.arrivals import ARRIVALS
+from kbench.llm.arrivals import ARRIVALS
 from kbench.results.result import Result
 from kbench.serving.csv_log import append_row, check_appendable
 from kbench.serving.settings import MAX_REQUESTS, MAX_WORKERS, PipelineSettings

@@ -10,10 +10,10 @@ import msgspec
 from kbench.cli.result_inputs import benchmark_name_option, load_as_records, results_argument
 from kbench.cli.values import choice
 from kbench.errors import BadInputError
-from kbench.loading import require_extra
-from kbench.results.database import query
-from kbench.results.formats.spreadsheet import csv_lines
-from kbench.results.tables import table
+from kbench.export.database import query
+from kbench.export.spreadsheet import csv_lines
+from kbench.imports import require_extra
+from kbench.tables import table
 
 _MOST_TABLE_ROWS = 1000
 

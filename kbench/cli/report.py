@@ -7,7 +7,7 @@ import click
 
 from kbench.cli.output import STANDARD_OUTPUT, check_output_path, write_output
 from kbench.cli.result_inputs import RESULTS_PATH, load, results_argument
-from kbench.loading import require_extra
+from kbench.imports import require_extra
 
 
 @click.command()
@@ -19,7 +19,7 @@ def command(paths: Sequence[Path], base: Path | None, output: str) -> None:
     require_extra("report", "matplotlib", "jinja2")
     check_output_path(output, "--output", [*paths, *filter(None, [base])])
     results, base_results = load(paths), load([base], keep_samples=False) if base else []
-    from kbench.report.page import render_page
+    from kbench.report.html.page import render_page
 
     write_output(output, render_page(results, base_results).encode())
     if output != STANDARD_OUTPUT:

@@ -8,11 +8,11 @@ import click
 
 from kbench.cli.output import note
 from kbench.errors import BadInputError
-from kbench.results.formats.origin import current_origin
+from kbench.export.origin import current_origin
+from kbench.export.sources import load_records, load_results
 from kbench.results.result import Result
-from kbench.results.sources import load_records, load_results
 from kbench.results.store import default_store
-from kbench.results.tables import plain
+from kbench.tables import plain
 
 RESULTS_PATH = click.Path(exists=True, path_type=Path)
 results_argument = click.argument("paths", nargs=-1, type=RESULTS_PATH, metavar="[RESULTS]...")

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from kbench.cli.timing_options import device_option
-from kbench.loading import require_extra
+from kbench.imports import require_extra
 from kbench.serving.access import key_for_binding
 
 

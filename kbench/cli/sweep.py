@@ -13,14 +13,14 @@ from kbench.cli.output import Output, note, output_options
 from kbench.cli.values import POSITIVE, CommaList, Finite, choice
 from kbench.errors import BadInputError, blaming
 from kbench.files import check_writable
-from kbench.loading import require_extra
+from kbench.imports import require_extra
 from kbench.results.result import Result
-from kbench.results.units import counted
 from kbench.runs import sweep_table
 from kbench.runs.slots import Stage, local_stages
 from kbench.runs.sweep import run_sweep
 from kbench.runs.sweep_file import read_sweep
 from kbench.runs.sweep_folder import open_folder
+from kbench.units import counted
 
 
 @click.command()

@@ -12,12 +12,12 @@ import click
 
 from kbench.cli.output import Output, json_option, markdown_option
 from kbench.cli.values import POSITIVE, top_option
+from kbench.compare.kernel_diff import changes_table, is_per_call, kernel_changes, signed_time_text
 from kbench.errors import BadInputError
-from kbench.results.kernel_diff import changes_table, is_per_call, kernel_changes, signed_time_text
 from kbench.results.result import Result
-from kbench.results.units import counted
 from kbench.trace.survey import Survey, survey
-from kbench.trace.text import survey_text
+from kbench.report.trace import survey_text
+from kbench.units import counted
 
 
 @click.command()

@@ -8,9 +8,9 @@ import click
 
 from kbench.cli.result_inputs import RESULTS_PATH, benchmark_name_option, load_as_records
 from kbench.errors import BadInputError
-from kbench.results.formats.origin import current_origin
-from kbench.results.units import bytes_text, counted
-from kbench.results.upload import Credentials, plan_uploads, send
+from kbench.export.origin import current_origin
+from kbench.export.upload import Credentials, plan_uploads, send
+from kbench.units import bytes_text, counted
 from kbench.web import check_private_channel
 
 _VARIABLES = "UPLOADER_USERNAME", "UPLOADER_PASSWORD"

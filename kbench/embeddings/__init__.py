@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from kbench.loading import lazy_attributes
+from kbench.imports import lazy_attributes
 
 if TYPE_CHECKING:
     from kbench.embeddings.bags import EmbeddingBags

@@ -19,7 +19,6 @@ from kbench.embeddings.traffic import Footprint, footprint
 from kbench.embeddings.workload import Workload
 from kbench.errors import BadInputError, describe
 from kbench.results.result import Notice, Result
-from kbench.results.units import bytes_text
 from kbench.timing.case import Case
 from kbench.timing.choose import device_for
 from kbench.timing.device import Device
@@ -27,6 +26,7 @@ from kbench.timing.peaks import peak_bandwidth_gb_s
 from kbench.timing.session import export_trace, run_cases
 from kbench.timing.settings import Settings
 from kbench.timing.state import preserved_state
+from kbench.units import bytes_text
 
 _LIVE_OUTPUTS = 3
 

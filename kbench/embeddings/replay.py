@@ -14,7 +14,7 @@ import torch
 from kbench.embeddings.requests import Request, find_offset_fault
 from kbench.embeddings.spec import MAX_ROWS, PRUNED
 from kbench.errors import BadInputError, blaming, describe
-from kbench.results.units import bytes_text
+from kbench.units import bytes_text
 
 MAX_UNPACKED_BYTES = 16_000_000_000
 _CHUNK_BYTES = 1 << 22

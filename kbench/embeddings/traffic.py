@@ -13,7 +13,7 @@ from kbench.embeddings.tables import Tables
 from kbench.embeddings.workload import Workload
 from kbench.results.result import Notice, Result
 from kbench.results.statistics import median
-from kbench.results.units import bytes_text, percent_text
+from kbench.units import bytes_text, percent_text
 
 _GPU_SECTOR_BYTES = 32  # a GPU fills its cache lines a sector at a time
 _SAMPLED_BATCHES = 3

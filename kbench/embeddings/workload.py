@@ -10,7 +10,7 @@ from kbench.embeddings.formats import DEFAULT_FP8_EXPONENT_BIAS, DEFAULT_FP8_EXP
 from kbench.embeddings.spec import BOUNDS_CHECKS, Lookup, TableSpec
 from kbench.errors import BadInputError, blaming
 from kbench.results.result import Params
-from kbench.results.units import counted
+from kbench.units import counted
 
 MAX_TABLES = 10_000
 DEFAULT_BATCHES = 100

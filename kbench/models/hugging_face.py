@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kbench.errors import BadInputError
-from kbench.loading import require_extra
+from kbench.imports import require_extra
 from kbench.models.model import ByKeyword, Inputs, Model
 from kbench.models.spec import DEFAULT_SEQUENCE_LENGTH, DTYPES, HUGGING_FACE_PREFIX, ModelSpec
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from kbench.errors import BadInputError, KbenchError, describe
-from kbench.loading import load_callable
+from kbench.imports import load_callable
 from kbench.models.built_in import load_built_in
 from kbench.models.hugging_face import load_hugging_face
 from kbench.models.model import ByKeyword, Model, tensors_in

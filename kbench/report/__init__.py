@@ -1,1 +1,1 @@
-"""Many results as one HTML page."""
+"""Everything that a person reads: text, Markdown and HTML."""

@@ -1,1 +1,1 @@
-"""Results: their type, statistics, text and files."""
+"""What a benchmark produces: the Result, its metrics, its file and the store."""

@@ -87,7 +87,7 @@ class Result(msgspec.Struct, kw_only=True):
         write_results(path, [self])
 
     def __repr__(self) -> str:
-        from kbench.results.text import render_with_warnings
+        from kbench.report.results import render_with_warnings
 
         return render_with_warnings([self])
 
@@ -101,7 +101,7 @@ class Results(dict[str, Result]):
         write_results(path, list(self.values()))
 
     def __repr__(self) -> str:
-        from kbench.results.text import render_with_warnings
+        from kbench.report.results import render_with_warnings
 
         return render_with_warnings(list(self.values()))
 

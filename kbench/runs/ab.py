@@ -10,10 +10,10 @@ import msgspec
 from tqdm import tqdm
 
 from kbench.results.cases import by_case, environment_of, tell_namesakes_apart
-from kbench.results.compare import Comparison, Match, Row, match_cases
+from kbench.compare.comparison import Comparison, Match, Row, match_cases
+from kbench.compare.verdict import FALSE_ALARM_RATE, paired, pairs_needed
 from kbench.results.result import Result
 from kbench.results.statistics import median
-from kbench.results.verdict import FALSE_ALARM_RATE, paired, pairs_needed
 from kbench.runs.process import Command, CommandFailedError
 
 SCREEN_PAIRS = 10

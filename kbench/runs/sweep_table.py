@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kbench.errors import KbenchError
-from kbench.files import write_whole
 from kbench.results.cases import by_case, environment_of
-from kbench.results.formats.spreadsheet import csv_table
+from kbench.errors import KbenchError
+from kbench.export.spreadsheet import csv_table
+from kbench.files import write_whole
 from kbench.results.metrics import table_metrics
 from kbench.results.result import Result
-from kbench.results.tables import plain, table
-from kbench.results.units import metric_text, with_deviation
 from kbench.runs.sweep_file import Job, Point, Sweep
+from kbench.tables import plain, table
+from kbench.units import metric_text, with_deviation
 
 _TELLING_PARAMS = ("backend", "copies")  # one command can give several results
 

@@ -10,14 +10,13 @@ from typing import Any
 import torch
 
 from kbench.errors import KbenchError
-from kbench.load.arrivals import arrival_times_s
+from kbench.llm.arrivals import arrival_times_s
 from kbench.models.load import load_model, model_params, reporting_failure
 from kbench.models.model import Inputs, Model, map_tensors, tensors_in
 from kbench.models.spec import ModelSpec
 from kbench.results.environment import usable_cpu_count
 from kbench.results.result import Notice, Params, Result
 from kbench.results.statistics import median
-from kbench.results.units import counted, significant, time_text
 from kbench.serving import lanes
 from kbench.serving.agreement import outputs_agree
 from kbench.serving.pipeline import Pipeline, pipeline_depth
@@ -32,6 +31,7 @@ from kbench.timing.device import Device
 from kbench.timing.session import first_call_ms
 from kbench.timing.state import preserved_state, settle_allocator
 from kbench.trace.write import Warmup, write_trace
+from kbench.units import counted, significant, time_text
 
 _USUAL_WORKERS = 4
 _POOL_INPUTS, _POOL_BYTES = 8, 512 << 20

@@ -6,8 +6,8 @@ import io
 from pathlib import Path
 
 from kbench.errors import BadInputError, KbenchError
+from kbench.export.spreadsheet import as_cell
 from kbench.files import check_writable
-from kbench.results.formats.spreadsheet import as_cell
 from kbench.results.result import Result
 
 # The same for every run, whatever its options, so that rows always line up.

@@ -12,7 +12,6 @@ import torch
 
 from kbench.errors import BadInputError
 from kbench.results.result import Notice, Params, Result
-from kbench.results.units import counted
 from kbench.serving import lanes
 from kbench.serving.endpoint import Endpoint, Served
 from kbench.serving.limits import MAX_BENCHMARK_REQUESTS
@@ -21,6 +20,7 @@ from kbench.serving.timings import Timings
 from kbench.serving.utilisation import add_utilisation, sampling_utilisation
 from kbench.timing import profiler
 from kbench.timing.measure import measure
+from kbench.units import counted
 
 _POOL_REQUESTS = 4
 _PROFILE_MS, _MOST_PROFILED_CALLS = 100, 10

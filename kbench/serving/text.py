@@ -2,11 +2,11 @@
 
 import msgspec
 
-from kbench.results.kernel_text import kernel_table
+from kbench.report.kernels import kernel_table
+from kbench.report.results import render
 from kbench.results.result import Result
-from kbench.results.tables import table
-from kbench.results.text import render
-from kbench.results.units import metric_text
+from kbench.tables import table
+from kbench.units import metric_text
 
 _HEADLINES = (
     *("requests", "samples_per_s", "requests_per_s", "gpu_utilisation_pct", "copy_overlap_pct"),

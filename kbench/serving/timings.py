@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from statistics import fmean
 
-from kbench.load.percentiles import percentile_metrics
+from kbench.llm.percentiles import percentile_metrics
 
 LATENCY, QUEUE = "latency", "queue"
 

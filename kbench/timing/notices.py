@@ -2,9 +2,9 @@
 
 from kbench.results.result import Notice
 from kbench.results.statistics import clearly_above, median, median_interval_pct
-from kbench.results.units import percent_text, time_text
 from kbench.timing.device import Device
 from kbench.timing.tally import Tally
+from kbench.units import percent_text, time_text
 
 _DRIFT_MARGIN = 0.05
 _DRIFT_LEAST_SAMPLES = 18

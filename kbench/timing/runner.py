@@ -8,10 +8,10 @@ import torch
 from torch.autograd.profiler import record_function
 
 from kbench.errors import BadInputError
-from kbench.results.units import bytes_text
 from kbench.timing.case import Case
 from kbench.timing.device import Device
 from kbench.timing.state import paused_gc
+from kbench.units import bytes_text
 
 _REFILL_CACHE_US = 10_000  # at memory speed, time to replace any cache's content several times over
 _WAKE_UP_US = {False: 500, True: 10_000}  # by Device.is_asynchronous: a GPU is slower to raise its clocks

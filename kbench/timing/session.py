@@ -7,10 +7,9 @@ from collections.abc import Sequence
 import torch
 
 from kbench.errors import KbenchError
+from kbench.report.results import row_labels
 from kbench.results.result import TRACE_NOT_WRITTEN, Notice, Params, Result
 from kbench.results.statistics import median
-from kbench.results.text import row_labels
-from kbench.results.units import bytes_text
 from kbench.timing import graphs, inductor, notices, profiler
 from kbench.timing.case import Case
 from kbench.timing.choose import open_device
@@ -23,6 +22,7 @@ from kbench.timing.summary import summarise
 from kbench.timing.tally import Tally
 from kbench.timing.warmup import WarmupLog, warm_up
 from kbench.trace.write import Capture, Warmup, write_trace
+from kbench.units import bytes_text
 
 _CPU_ATTEMPTS = 3
 

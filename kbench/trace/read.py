@@ -14,10 +14,10 @@ import msgspec
 
 from kbench.errors import BadInputError
 from kbench.files import PathLike
-from kbench.results.units import bytes_text
 from kbench.trace.attribute import is_operator_name
 from kbench.trace.events import ANNOTATION, API_CALL, CATEGORIES, OPERATOR, Event, Trace
 from kbench.trace.repair import repaired
+from kbench.units import bytes_text
 
 MAX_TRACE_BYTES = 4_000_000_000
 _CHUNK_BYTES = 1 << 22

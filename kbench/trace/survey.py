@@ -8,11 +8,11 @@ from pathlib import Path
 
 from kbench.errors import BadInputError
 from kbench.files import PathLike
+from kbench.results.kernel_names import short_kernel_name
 from kbench.results.environment import Environment
-from kbench.results.kernel_text import short_kernel_name
 from kbench.results.result import Notice, Params, Result
 from kbench.results.statistics import median
-from kbench.results.tables import plain
+from kbench.tables import plain
 from kbench.trace import attribute
 from kbench.trace.attribute import Call
 from kbench.trace.events import ANNOTATION, OWN_CALL_PREFIX, Event, Trace, is_launch

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from kbench.results.files import decode_results, read_results
-from tests.load.fixtures import ask, codes, llm, server
-from tests.load.scripted import DONE, delta, steady, usage
+from tests.llm.fixtures import ask, codes, llm, server
+from tests.llm.scripted import DONE, delta, steady, usage
 
 __all__ = ["ask", "llm", "server"]
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 import kbench
+from kbench.export import upload
+from kbench.export.sources import load_results
 from kbench.git import git, repository_name
-from kbench.results import upload
 from kbench.results.environment import Environment
 from kbench.results.result import Result
-from kbench.results.sources import load_results
 
 NAME = "=a'; DROP TABLE x; -- é"
 SAMPLE_QUERY = """

@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 import kbench
+from kbench import units
 from kbench.files import check_writable, write_whole
-from kbench.results import statistics, units
+from kbench.report.kernels import kernel_table
+from kbench.results.kernel_names import short_kernel_name
+from kbench.report.results import render
+from kbench.results import statistics
 from kbench.results.environment import Environment, current_environment
-from kbench.results.kernel_text import kernel_table, short_kernel_name
 from kbench.results.result import Kernel, Notice, Result
-from kbench.results.text import render
 
 
 def timed(name="case", kernel_us=25.0, **fields):

@@ -12,7 +12,7 @@ from kbench.embeddings.spec import Lookup
 from kbench.embeddings.tables import Tables
 from kbench.embeddings.workload import Workload
 from kbench.errors import BadInputError, KbenchError, blaming, describe
-from kbench.loading import load_callable, require_extra
+from kbench.imports import load_callable, require_extra
 from kbench.results.result import SCALAR_BASELINE, Notice
 from kbench.timing.operators import as_operator
 

@@ -1,0 +1,140 @@
+"""pytest-benchmark's saved runs. Its times are in seconds."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from kbench.results.cases import environment_of, full_label
+from kbench.errors import BadInputError
+from kbench.files import PathLike
+from kbench.results.environment import Environment
+from kbench.results.result import Params, Result
+from kbench.results.statistics import MIN_SAMPLES_FOR_INTERVAL, median, quantile, time_metrics
+
+Json = dict[str, Any]
+_TIMERS = {"kernel_time_us": "kbench kernel time", "wall_time_us": "kbench wall time"}
+_EXTRA_METRICS = ("wall_time_us", "overhead_pct", "bandwidth_gb_s", "gflop_s")
+_MEDIAN_INTERVAL_IQRS = 1.58  # over the root of the count: the notch of a box plot
+
+
+class _Stats(msgspec.Struct):
+    median: float
+    iqr: float = 0
+    rounds: int = 0
+    data: list[float] | None = None
+
+
+class _Entry(msgspec.Struct):
+    name: str
+    stats: _Stats
+    fullname: str = ""
+    extra_info: Json = {}
+    options: Json = {}
+
+
+class _File(msgspec.Struct):
+    benchmarks: list[_Entry]
+    machine_info: Json = {}
+    commit_info: Json = {}
+    datetime: str = ""
+
+
+def timed_metric(result: Result) -> str:
+    return "wall_time_us" if result.kernel_time_us is None else "kernel_time_us"
+
+
+def timer_and_extra_info(result: Result) -> tuple[str, Json]:
+    extra_info: Json = {name: result.metrics[name] for name in _EXTRA_METRICS if name in result.metrics}
+    extra_info |= {
+        "device": environment_of(result).device_name,
+        "device_type": environment_of(result).device_type,
+        "kbench_name": result.name,
+        "kbench_params": result.params,
+    }
+    return _TIMERS[timed_metric(result)], extra_info
+
+
+def decode(content: bytes, source: PathLike) -> list[Result]:
+    file = msgspec.json.decode(content, type=_File)
+    cpu, commit = file.machine_info.get("cpu"), file.commit_info
+    cpu_name = str(cpu.get("brand_raw", "")) if isinstance(cpu, dict) else ""
+    results = []
+    for entry in file.benchmarks:
+        stats, extra_info = entry.stats, entry.extra_info
+        if stats.data == [] or not (stats.data or stats.rounds):
+            raise BadInputError(f"{source}: {entry.name} has no samples")
+        is_ours = entry.options.get("timer") in _TIMERS.values()
+        stem = "kernel_time" if entry.options.get("timer") == _TIMERS["kernel_time_us"] else "wall_time"
+        result = Result(name=entry.fullname or entry.name, metrics={f"{stem}_us": stats.median * 1e6})
+        if stats.data:
+            result.samples[f"{stem}_us"] = [seconds * 1e6 for seconds in stats.data]
+            result.metrics = time_metrics(stem, result.samples[f"{stem}_us"])
+        elif stats.rounds >= MIN_SAMPLES_FOR_INTERVAL and stats.median > 0:
+            spread = _MEDIAN_INTERVAL_IQRS * stats.iqr / math.sqrt(stats.rounds)
+            result.metrics[f"{stem}_interval_pct"] = 100 * spread / stats.median
+        if is_ours:
+            result.name = str(extra_info.get("kbench_name", result.name))
+            result.params = msgspec.convert(extra_info.get("kbench_params", {}), Params)
+            extra = {name: extra_info[name] for name in _EXTRA_METRICS if name in extra_info}
+            result.metrics = msgspec.convert(extra, dict[str, float]) | result.metrics
+        result.environment = Environment(
+            device_name=str(extra_info.get("device", "")) if is_ours else cpu_name,
+            device_type=str(extra_info.get("device_type", "")) if is_ours else "cpu",
+            cpu=cpu_name,
+            git_commit=None if commit.get("id") in (None, "unversioned", "unknown") else str(commit["id"]),
+            git_branch=str(commit.get("branch") or "") or None,
+            git_dirty=bool(commit.get("dirty")),
+            time=file.datetime,
+        )
+        results.append(result)
+    return results
+
+
+def encode(results: Sequence[Result]) -> bytes:
+    """One run, which that tool matches by `fullname` alone."""
+    timed = [result for result in results if result.samples.get(timed_metric(result))]
+    if not timed:
+        raise BadInputError(
+            "pytest-benchmark's format needs samples of kernel or wall time, and these results have none"
+        )
+    if len(set(map(full_label, timed))) < len(timed):
+        raise BadInputError("pytest-benchmark's format holds one run of each case; export the runs one at a time")
+    environment = environment_of(timed[0])
+    commit = {
+        "id": environment.git_commit or "unversioned",
+        "branch": environment.git_branch,
+        "dirty": bool(environment.git_dirty),
+    }
+    document = {
+        "machine_info": {"device": environment.device_name, "cpu": {"brand_raw": environment.cpu}},
+        "commit_info": commit,
+        "benchmarks": [_entry(result) for result in timed],
+        "datetime": environment.time,
+        "version": "5.3.1",
+    }
+    return msgspec.json.encode(document) + b"\n"
+
+
+def _entry(result: Result) -> Json:
+    timer, extra_info = timer_and_extra_info(result)
+    data = [time_us / 1e6 for time_us in result.samples[timed_metric(result)]]
+    mean, deviation = statistics.fmean(data), statistics.stdev(data) if len(data) > 1 else 0.0
+    q1, q3 = quantile(data, 0.25), quantile(data, 0.75)
+    usual = [value for value in data if q1 - 1.5 * (q3 - q1) <= value <= q3 + 1.5 * (q3 - q1)]
+    far_by_deviation, far_by_iqr = sum(abs(value - mean) > deviation for value in data), len(data) - len(usual)
+    stats = {
+        **{"min": min(data), "max": max(data), "mean": mean, "stddev": deviation, "median": median(data)},
+        **{"q1": q1, "q3": q3, "iqr": q3 - q1, "ld15iqr": min(usual), "hd15iqr": max(usual)},
+        **{
+            "stddev_outliers": far_by_deviation,
+            "iqr_outliers": far_by_iqr,
+            "outliers": f"{far_by_deviation};{far_by_iqr}",
+        },
+        **{"rounds": len(data), "iterations": 1, "total": sum(data), "ops": 1 / mean, "data": data},
+    }
+    label = full_label(result)
+    names = {"group": None, "name": label, "fullname": label, "params": result.params or None, "param": None}
+    return {**names, "extra_info": extra_info, "options": {"timer": timer}, "stats": stats}

@@ -1,0 +1,120 @@
+"""Results from files and folders, in any format that kbench reads."""
+
+import codecs
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from kbench.results.cases import tell_namesakes_apart
+from kbench.errors import BadInputError
+from kbench.export import pytest_benchmark, v3
+from kbench.results.files import decode_results
+from kbench.results.result import Result
+from kbench.units import bytes_text
+
+MAX_FILE_BYTES = 2_000_000_000
+_OWN_START = b'{"schema_version":1,'
+_NOT_A_NUMBER = re.compile(rb"[:\[,]\s*-?(NaN|Infinity)\s*[,\]}]")
+
+
+class _Keys(msgspec.Struct):
+    """Those that tell the formats apart."""
+
+    schema_version: Any = None
+    results: msgspec.Raw = msgspec.Raw()
+    benchmarks: msgspec.Raw = msgspec.Raw()
+
+
+Skip = Callable[[str], None] | None
+
+
+def load_results(paths: Iterable[Path], skip: Skip = None, keep_samples: bool = True) -> list[Result]:
+    """A bad file inside a folder goes to `skip`, if there is one. Any other bad file is an error."""
+
+    def decode(content: bytes, path: Path) -> list[Result]:
+        return _checked(_decoder_for(content, path)(content, path), path, keep_samples)
+
+    results = _load(paths, skip, decode)
+    tell_namesakes_apart(results)
+    return results
+
+
+def load_records(paths: Iterable[Path], skip: Skip, benchmark_name: str, origin: Mapping[str, Any]) -> list[Any]:
+    """As v3 records. Those that are in that format already pass through untouched, as raw JSON."""
+
+    def decode(content: bytes, path: Path) -> list[Any]:
+        decoder = _decoder_for(content, path)
+        if decoder is v3.decode:
+            return v3.raw_records(content, path)
+        return _checked(decoder(content, path), path, keep_samples=False)
+
+    items = _load(paths, skip, decode)
+    results = [item for item in items if isinstance(item, Result)]
+    tell_namesakes_apart(results)
+    return v3.records(results, benchmark_name, origin) + [item for item in items if not isinstance(item, Result)]
+
+
+def _load[Item](paths: Iterable[Path], skip: Skip, decode: Callable[[bytes, Path], list[Item]]) -> list[Item]:
+    items: list[Item] = []
+    for path in paths:
+        is_folder, count_before = path.is_dir(), len(items)
+        for file in _files_in(path) if is_folder else [path]:
+            try:
+                items += _load_file(file, decode)
+            except BadInputError as error:
+                if not (is_folder and skip):
+                    raise
+                skip(str(error))
+        if len(items) == count_before:
+            raise BadInputError(f"{path} holds no results")
+    return items
+
+
+def _files_in(folder: Path) -> list[Path]:
+    found = (path for path in folder.rglob("*.json*") if path.suffix in (".json", ".jsonl"))
+    return sorted((path for path in found if not path.name.startswith(".")), key=str)
+
+
+def _load_file[Item](path: Path, decode: Callable[[bytes, Path], list[Item]]) -> list[Item]:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise BadInputError(f"{path} is larger than {bytes_text(MAX_FILE_BYTES)}, the limit for a result file")
+        content = path.read_bytes().removeprefix(codecs.BOM_UTF8).strip()
+    except OSError as error:
+        raise BadInputError(f"cannot read {path}: {error.strerror}") from error
+    try:
+        return decode(content, path)
+    except (BadInputError, msgspec.DecodeError, ValueError) as error:
+        if found := _NOT_A_NUMBER.search(content):
+            raise BadInputError(f"{path} holds {found[1].decode()} where a number should be") from error
+        if isinstance(error, BadInputError):
+            raise
+        raise BadInputError(f"{path} is damaged, or in a format that kbench does not know: {error}") from error
+
+
+def _checked(results: list[Result], path: Path, keep_samples: bool) -> list[Result]:
+    for result in results:
+        is_unsampled = any(name in result.metrics and not values for name, values in result.samples.items())
+        if not result.error and (is_unsampled or not result.metrics):
+            raise BadInputError(f"{path}: {result.name} has no samples")
+        if not keep_samples:
+            result.samples = {}
+    return results
+
+
+def _decoder_for(content: bytes, path: Path) -> Callable[[bytes, Path], list[Result]]:
+    if content.startswith(_OWN_START):
+        return decode_results
+    if not content.startswith((b"{", b"[")):
+        cause = f"starts with {content[:12]!r}, and results are JSON in UTF-8" if content else "is empty"
+        raise BadInputError(f"{path} {cause}")
+    if content.startswith(b"{") and not v3.is_line_by_line(content):
+        keys = msgspec.json.decode(content, type=_Keys)
+        if keys.results or isinstance(keys.schema_version, int):
+            return decode_results
+        if keys.benchmarks:
+            return pytest_benchmark.decode
+    return v3.decode

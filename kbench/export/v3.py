@@ -1,0 +1,197 @@
+"""PyTorch's OSS benchmark format, v3: a record for each metric of each case."""
+
+import re
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from kbench.results.cases import environment_of, full_label
+from kbench.errors import BadInputError
+from kbench.files import PathLike
+from kbench.results.environment import Environment
+from kbench.results.metrics import interval_name
+from kbench.results.result import Params, Result
+from kbench.results.statistics import median, median_interval_pct
+
+Json = dict[str, Any]
+# Inside one JSON value, a comma would stand between these.
+_VALUE_AFTER_VALUE = re.compile(rb"[}\]][ \t\r]*\n\s*[{\[]")
+_LATEST_TIMESTAMP_S = 1e11
+
+
+class _Benchmark(msgspec.Struct):
+    name: str = ""
+    mode: str | None = None
+    dtype: str | None = None
+    extra_info: Json | None = None
+
+
+class _Model(msgspec.Struct):
+    name: str = ""
+    backend: str | None = None
+    extra_info: Json | None = None
+
+
+class _Metric(msgspec.Struct):
+    name: str = ""
+    benchmark_values: list[float] | None = None
+    extra_info: Json | None = None
+
+
+class _Runner(msgspec.Struct):
+    name: str = ""
+    type: str = ""
+    cpu_info: str = ""
+
+
+class _Record(msgspec.Struct):
+    timestamp: float = 0
+    head_sha: str | None = None
+    head_branch: str | None = None
+    runners: list[_Runner] = []
+    benchmark: _Benchmark = msgspec.field(default_factory=_Benchmark)
+    model: _Model = msgspec.field(default_factory=_Model)
+    inputs: Json | None = None
+    metric: _Metric | None = None
+
+
+class _HasMetric(msgspec.Struct):
+    metric: dict[str, msgspec.Raw] | None = None
+
+
+def is_line_by_line(content: bytes) -> bool:
+    return _VALUE_AFTER_VALUE.search(content) is not None
+
+
+def decode(content: bytes, source: PathLike) -> list[Result]:
+    """A list, one record, or one of those a line. Neighbouring records of one run become one result."""
+    records = _decode_records(content)
+    if not any(record.metric for record in records):
+        raise _no_metric(source)
+    results: list[Result] = []
+    previous = None
+    for record in records:
+        metric, record.metric = record.metric, None
+        if metric is None or not metric.benchmark_values:  # PyTorch's own files mix in pass-or-fail records
+            continue
+        if not all(abs(value) < float("inf") for value in metric.benchmark_values):
+            raise BadInputError(f"{source}: {metric.name} of {record.model.name} is NaN or infinite")
+        name, scale = metric.name, 1.0
+        if metric.extra_info and metric.extra_info.get("kbench_unit") == "ms":
+            name, scale = f"{name.removesuffix('_us')}_ms", 1e-3
+        if record != previous or name in results[-1].metrics:
+            results.append(_empty_result(record))
+            previous = record
+        results[-1].metrics[name] = median(metric.benchmark_values) * scale
+        if (interval_pct := median_interval_pct(metric.benchmark_values)) is not None:
+            results[-1].metrics[interval_name(name)] = interval_pct
+    if not results:
+        raise BadInputError(f"{source} has no samples: every record's benchmark_values is empty")
+    return results
+
+
+def raw_records(content: bytes, source: PathLike) -> list[msgspec.Raw]:
+    is_lines = is_line_by_line(content)
+    values = msgspec.json.Decoder(msgspec.Raw).decode_lines(content) if is_lines else [msgspec.Raw(content)]
+    split_list, probe = msgspec.json.Decoder(list[msgspec.Raw]).decode, msgspec.json.Decoder(_HasMetric).decode
+    found = [raw for value in values for raw in (split_list(value) if memoryview(value)[0] == ord("[") else [value])]
+    if with_metric := [raw for raw in found if probe(raw).metric]:
+        return with_metric
+    raise _no_metric(source)
+
+
+def _decode_records(content: bytes) -> list[_Record]:
+    decoder = msgspec.json.Decoder(list[_Record] | _Record, strict=False)
+    values = decoder.decode_lines(content) if is_line_by_line(content) else [decoder.decode(content)]
+    return [record for value in values for record in (value if isinstance(value, list) else [value])]
+
+
+def _no_metric(source: PathLike) -> BadInputError:
+    return BadInputError(
+        f"{source} is not a result file of kbench or pytest-benchmark, nor of PyTorch's v3 format: "
+        "no record has a `metric`"
+    )
+
+
+def _empty_result(record: _Record) -> Result:
+    benchmark, model = record.benchmark, record.model
+    extra = {**(benchmark.extra_info or {}), **(model.extra_info or {})}
+    runner = record.runners[0] if record.runners else _Runner()
+    device, architecture = str(extra.pop("device", "")), str(extra.pop("arch", ""))
+    is_timed = 0 < record.timestamp < _LATEST_TIMESTAMP_S
+    environment = Environment(
+        device_type=runner.name or device,
+        device_name=runner.type or architecture or runner.cpu_info or runner.name or device,
+        git_commit=record.head_sha or None,
+        git_branch=record.head_branch or None,
+        git_dirty=extra.pop("git_dirty", None) == "true" or None,
+        time=datetime.fromtimestamp(record.timestamp, UTC).isoformat() if is_timed else "",
+    )
+    if "kbench_name" in extra:
+        params = msgspec.json.decode(str(extra.get("kbench_params", "{}")), type=Params)
+        return Result(name=str(extra["kbench_name"]), params=params, environment=environment)
+    named = {"benchmark": benchmark.name, "mode": benchmark.mode, "dtype": benchmark.dtype, "backend": model.backend}
+    params = {
+        key: value if isinstance(value, str | int | float) else msgspec.json.encode(value, order="sorted").decode()
+        for key, value in {**named, "inputs": record.inputs or None, **extra}.items()
+        if value not in (None, "")
+    }
+    return Result(name=model.name or benchmark.name, params=params, environment=environment)
+
+
+def records(results: Sequence[Result], benchmark_name: str, origin: Mapping[str, Any]) -> list[Json]:
+    """`origin` holds what is known of the repository and the CI run. Unknown fields stay out, for the uploader."""
+    found = []
+    for result in results:
+        shared = _shared_fields(result, benchmark_name, origin)
+        for name, value in result.comparable_metrics.items():
+            # One median a run, in microseconds: dashboards take the mean, and cut it to two decimals.
+            metric: Json = {"name": name, "benchmark_values": [value]}
+            if name.endswith("_ms"):
+                in_us = {"name": f"{name.removesuffix('_ms')}_us", "benchmark_values": [value * 1e3]}
+                metric = {**in_us, "extra_info": {"kbench_unit": "ms"}}
+            found.append({**shared, "metric": metric})
+    return found
+
+
+def _shared_fields(result: Result, benchmark_name: str, origin: Mapping[str, Any]) -> Json:
+    environment, params = environment_of(result), result.params
+    fields = {"schema_version": "v3", "name": benchmark_name, **origin}
+    if environment.git_commit and environment.git_commit != origin.get("head_sha"):
+        fields["head_sha"] = environment.git_commit
+        fields["head_branch"] = environment.git_branch or origin.get("head_branch")
+    if environment.time:
+        fields["timestamp"] = int(datetime.fromisoformat(environment.time).timestamp())
+    if environment.device_name:
+        gpu = {"gpu_info": environment.device_name} if environment.device_type in ("cuda", "rocm") else {}
+        runner = {"name": environment.device_type, "type": environment.device_name, "cpu_info": environment.cpu}
+        fields["runners"] = [
+            {key: value for key, value in {**runner, "cpu_count": environment.cpu_count, **gpu}.items() if value}
+        ]
+    dtype = params.get("dtype") or params.get("weights_precision") or ""
+    fields["benchmark"] = {
+        "name": benchmark_name,
+        "mode": "inference",
+        "dtype": dtype if isinstance(dtype, str) else "mixed",
+        "extra_info": {"operator_name": result.name, "use_compile": str(bool(params.get("compile"))).lower()},
+    }
+    fields["model"] = {
+        "name": full_label(result),  # dashboards tell series apart by this, and not by `inputs`
+        "type": "micro-benchmark",
+        "backend": str(params.get("backend") or ("inductor" if params.get("compile") else "eager")),
+        "origins": ["kbench"],
+        "extra_info": {"kbench_name": result.name, "kbench_params": msgspec.json.encode(params).decode()},
+    }
+    if environment.git_dirty:
+        fields["model"]["extra_info"]["git_dirty"] = "true"
+    fields["dependencies"] = {name: {"version": version} for name, version in environment.versions.items()}
+    return {key: value for key, value in fields.items() if value}
+
+
+def encode(found: Sequence[Any], each_row: bool = False) -> bytes:
+    if not each_row:
+        return msgspec.json.encode(found) + b"\n"
+    lines = (msgspec.json.encode(record) for record in found)
+    return b"".join((msgspec.json.format(line, indent=-1) if b"\n" in line else line) + b"\n" for line in lines)

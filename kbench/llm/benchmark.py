@@ -1,0 +1,68 @@
+"""Runs an LLM benchmark, from its settings to its results."""
+
+import contextlib
+import resource
+import sys
+from collections.abc import Callable, Iterator
+
+import uvloop
+
+from kbench.llm.driver import Run
+from kbench.llm.engines.engine import open_engine
+from kbench.llm.settings import MAX_IN_FLIGHT, Benchmark
+from kbench.llm.tokens import load_tokenizer
+from kbench.results.result import Result
+
+_OTHER_FILES = 256
+
+
+def run_benchmark(benchmark: Benchmark, repeats: int = 1) -> list[Result]:
+    """A result for each repeat. Ctrl-C ends the last one early, with `method["stopped_by"] == "interrupt"`."""
+    count_tokens = load_tokenizer(benchmark.tokenizer) if benchmark.tokenizer else None
+    runs: list[Run] = []
+
+    async def drive_all() -> None:
+        async with open_engine(benchmark) as engine:
+            for _ in range(repeats):
+                with _progress(benchmark.load.total_requests) as advance:
+                    runs.append(Run(engine, benchmark.load, benchmark.prompts, count_tokens is not None, advance))
+                    await runs[-1].drive()
+                if runs[-1].stopped_by == "failures" or not any(exchange.ok for exchange in runs[-1].exchanges):
+                    break
+
+    _allow_many_sockets()
+    try:
+        uvloop.run(drive_all())
+    except ExceptionGroup as errors:  # from the requests' tasks, which all fail alike
+        raise errors.exceptions[0] from None
+    except KeyboardInterrupt:
+        if not runs:
+            raise
+
+    from kbench.llm.summary import summarise  # NumPy loads once the clock has stopped
+
+    results = [summarise(benchmark, run, count_tokens) for run in runs]
+    if repeats > 1:
+        for number, result in enumerate(results, 1):
+            result.params["iteration"] = number
+    return results
+
+
+def _allow_many_sockets() -> None:
+    """The usual limit of 1,024 open files would fail requests that the server could have answered."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MAX_IN_FLIGHT + _OTHER_FILES
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+
+
+@contextlib.contextmanager
+def _progress(total: int | None) -> Iterator[Callable[[], object]]:
+    if not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(total=total, unit=" requests", leave=False, mininterval=0.5) as bar:
+        yield bar.update

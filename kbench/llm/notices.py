@@ -1,0 +1,102 @@
+"""Reasons to doubt a run's figures."""
+
+from collections.abc import Iterator, Sequence
+
+from kbench.llm.exchange import Exchange
+from kbench.llm.metrics import Metrics
+from kbench.llm.settings import Benchmark
+from kbench.results.result import Notice
+from kbench.units import percent_text, time_text
+
+_BUSY_PCT = 85
+_HARMLESS_DELAY_MS = 10
+_HARMLESS_SHARE_OF_WAIT = 0.1
+_HARMLESS_IDLE_PCT = 10
+_MOSTLY_CACHED_PCT = 50
+_SHORT_SHARE = 0.8
+_HARMLESS_TPOT_ERROR = 0.01
+
+
+def find_notices(benchmark: Benchmark, replies: Sequence[Exchange], metrics: Metrics) -> Iterator[Notice]:
+    """`replies` are the measured requests that succeeded; there is at least one."""
+    yield from _on_the_client(benchmark, replies, metrics)
+    yield from _on_token_counts(replies)
+    if metrics.get("chunk_gap_ms") == 0:
+        yield Notice(
+            "bunched_chunks",
+            "most chunks arrived together with the one before, so their times are not when they were made; "
+            "look for a proxy that buffers the stream",
+        )
+    if metrics.get("cached_input_pct", 0) > _MOSTLY_CACHED_PCT:
+        yield Notice(
+            "prefix_cache",
+            f"{percent_text(metrics['cached_input_pct'])} of input tokens came from the server's cache, which lowers "
+            f"ttft_ms; {'drop --exact-prompts' if benchmark.prompts.exact else 'try longer prompts'}",
+        )
+    asked = sum(reply.asked_tokens for reply in replies)
+    if benchmark.expects_full_length and metrics.get("output_tokens", asked) < _SHORT_SHARE * asked:
+        yield Notice(
+            "short_replies",
+            f"the model stopped early, after {metrics['output_tokens']:,} of the {asked:,} tokens asked for; only "
+            "those count. Try --ignore-eos, if the server takes it",
+        )
+    if benchmark.targets_ms and "requests_per_s" in metrics and "goodput_per_s" not in metrics:
+        yield Notice("no_goodput", "a target is on a time that these replies do not show; use --max-latency-ms")
+
+
+def _on_the_client(benchmark: Benchmark, replies: Sequence[Exchange], metrics: Metrics) -> Iterator[Notice]:
+    wait_ms = metrics.get("ttft_ms", metrics["latency_ms"])
+    if benchmark.load.qps:
+        wait_ms -= metrics["send_delay_ms"]  # or a long delay would excuse itself
+    harmless_ms = max(_HARMLESS_DELAY_MS, _HARMLESS_SHARE_OF_WAIT * wait_ms)
+    lag_ms, cpu_pct = metrics.get("loop_lag_p99_ms", 0), metrics.get("client_cpu_pct", 0)
+    if lag_ms > harmless_ms or cpu_pct > _BUSY_PCT:
+        seen = (
+            f"used {percent_text(cpu_pct)} of a core" if cpu_pct > _BUSY_PCT else f"ran {time_text(1e3 * lag_ms)} late"
+        )
+        yield Notice(
+            "client_bottleneck",
+            f"kbench's own event loop {seen}, so these figures understate the server; give kbench a core of its own, "
+            "or split the load over several processes",
+        )
+    if not benchmark.load.qps:
+        idle_ms = sum(reply.send_delay_ms or 0 for reply in replies)
+        idle_pct = 100 * idle_ms / (idle_ms + sum(reply.latency_ms or 0 for reply in replies))
+        if idle_pct > _HARMLESS_IDLE_PCT:
+            yield Notice(
+                "late_sends",
+                f"streams spent {percent_text(idle_pct)} of their time connecting or waiting for kbench, which lowers "
+                "the load and is in no time but send_delay_ms; try more requests, or --warmup-requests",
+            )
+        return
+    late = sum((reply.send_delay_ms or 0) > harmless_ms for reply in replies)
+    if late > _HARMLESS_SHARE_OF_WAIT * len(replies):
+        cap = "for a slot under --concurrency, " if benchmark.load.concurrency else ""
+        yield Notice(
+            "late_sends",
+            f"{late:,} of {len(replies):,} requests waited {cap}for a connection or for kbench before they were sent; "
+            "ttft_ms and latency_ms include that wait, and send_delay_ms shows it",
+        )
+
+
+def _on_token_counts(replies: Sequence[Exchange]) -> Iterator[Notice]:
+    if any(reply.output_tokens is None for reply in replies):
+        yield Notice(
+            "no_token_count",
+            "the server gave no token count and sent several tokens at a time, so there are no figures per token; "
+            "pass --tokenizer",
+        )
+    # As many chunks as tokens asked for proves that each was one token.
+    elif any(reply.token_source == "chunks" and reply.output_tokens != reply.asked_tokens for reply in replies):
+        yield Notice(
+            "tokens_from_chunks",
+            "the server gave no token count, so each chunk counts as one token; if it may hold more, pass --tokenizer",
+        )
+    unsure = [reply for reply in replies if reply.tpot_ms is not None and reply.first_chunk_tokens is None]
+    tokens, chunks = sum(reply.output_tokens or 0 for reply in unsure), sum(len(r.chunk_times_s) for r in unsure)
+    if tokens - chunks - len(unsure) > _HARMLESS_TPOT_ERROR * tokens:  # end-of-sequence has no chunk
+        yield Notice(
+            "several_tokens_a_chunk",
+            f"{tokens:,} tokens came in {chunks:,} chunks; tpot_ms takes each first chunk as one token, and is too "
+            "low if it held more. Pass --tokenizer",
+        )

@@ -1,0 +1,119 @@
+"""A finished or interrupted run as a Result."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import PureWindowsPath
+
+from kbench.llm import metrics as figures
+from kbench.llm.driver import Run
+from kbench.llm.endpoint import Endpoint
+from kbench.llm.exchange import Exchange
+from kbench.llm.notices import find_notices
+from kbench.llm.prompts import digest
+from kbench.llm.settings import Benchmark, without_nulls
+from kbench.llm.tokens import TokenCounter, fill_in_counts
+from kbench.results.environment import current_environment
+from kbench.results.result import Notice, Params, Result
+from kbench.units import counted
+
+_CAUSES_QUOTED = 3
+
+
+def summarise(benchmark: Benchmark, run: Run, count_tokens: TokenCounter | None) -> Result:
+    fill_in_counts([exchange for exchange in run.exchanges if exchange.ok], count_tokens)
+    measured = [exchange for exchange in run.exchanges if exchange.measured]
+    replies = [exchange for exchange in measured if exchange.ok]
+    params = _params(benchmark, run)
+    result = Result(
+        name=benchmark.name,
+        params=params,
+        description=_description(params),
+        method={"stopped_by": run.stopped_by, "warmup_requests": len(run.exchanges) - len(measured)},
+        environment=current_environment(),
+    )
+    if not replies:
+        lost = measured or [exchange for exchange in run.exchanges if not exchange.ok]
+        result.metrics = figures.request_counts(lost)
+        warmed_up = any(exchange.ok for exchange in run.exchanges)
+        verdict = "no measured request succeeded" if warmed_up else "every request failed"
+        causes = _causes(lost, benchmark.endpoint)
+        result.error = f"{verdict}: {causes}" if causes else "interrupted before a measured request ended"
+        return result
+    window = figures.window_of(run.exchanges, run.load.duration_s if run.stopped_by == "duration" else None)
+    result.samples = figures.time_samples(replies)
+    result.metrics = {
+        **figures.time_metrics(result.samples),
+        **(figures.rate_metrics(run.exchanges, window, benchmark.targets_ms) if window else {}),
+        **figures.request_counts(measured),
+        **figures.token_counts(replies),
+        **figures.client_metrics(run.watch),
+    }
+    result.method["token_source"] = " and ".join(sorted({reply.token_source for reply in replies}))
+    result.method["timed_from"] = "scheduled send" if run.load.qps else "send"
+    result.warnings = [*_on_losses(benchmark, run), *run.engine.notices]
+    result.warnings += find_notices(benchmark, replies, result.metrics)
+    return result
+
+
+def _on_losses(benchmark: Benchmark, run: Run) -> list[Notice]:
+    notices = []
+    for measured, kind in ((True, "requests"), (False, "warmup requests")):
+        exchanges = [exchange for exchange in run.exchanges if exchange.measured == measured]
+        if failed := sum(exchange.failure is not None for exchange in exchanges):
+            causes = _causes(exchanges, benchmark.endpoint)
+            message = f"{failed:,} of {len(exchanges):,} {kind} failed, and add to no time or rate: {causes}"
+            notices.append(Notice("failed_requests", message))
+    if run.stopped_by == "failures":
+        notices.append(Notice("gave_up", "the run stopped early, as requests kept failing; see the server's log"))
+    if run.stopped_by == "interrupt":
+        notices.append(
+            Notice("interrupted", "times are those of the requests that had ended, and so lean to fast ones")
+        )
+    return notices
+
+
+def _causes(exchanges: Sequence[Exchange], endpoint: Endpoint) -> str:
+    """The commonest causes, each with the first message that came with it."""
+    failures = [exchange.failure for exchange in exchanges if exchange.failure]
+    messages = dict(reversed(failures))
+    commonest = Counter(failure.cause for failure in failures).most_common(_CAUSES_QUOTED)
+    return "; ".join(f"{endpoint.redact(messages[cause])} ({cause}: {count:,})" for cause, count in commonest)
+
+
+def _params(benchmark: Benchmark, run: Run) -> Params:
+    load = {name: value for name, value in dataclasses.asdict(run.load).items() if value and name != "timeout_s"}
+    if not run.load.qps:
+        load.pop("arrivals")
+    if run.load.arrivals != "poisson":
+        load.pop("seed", None)
+    extra_body = benchmark.generation.extra_body
+    return without_nulls(
+        {
+            "engine": benchmark.endpoint.engine,
+            "protocol": run.engine.protocol,
+            "model": _without_folders(run.engine.model),
+            **load,
+            **benchmark.prompts.params(),
+            **benchmark.generation.sampling(),
+            "extra_body": digest(extra_body) if extra_body else None,
+            **{f"max_{name}": limit_ms for name, limit_ms in benchmark.targets_ms.items()},
+        }
+    )
+
+
+def _without_folders(model: str) -> str:
+    """Servers name a local model by its path. "org/model" is no path."""
+    path = PureWindowsPath(model)  # it reads both kinds of slash
+    return path.name if path.root or model.startswith((".", "~")) else model
+
+
+def _description(params: Params) -> str:
+    concurrency, length = params.get("concurrency"), params["output_tokens"]
+    if "qps" in params:
+        load = f"{params['qps']:g} requests/s ({params['arrivals']})"
+        load += f", at most {concurrency} at once" if concurrency else ""
+    else:
+        load = counted(concurrency if isinstance(concurrency, int) else 1, "stream")
+    lengths = f"up to {counted(length, 'token')}" if isinstance(length, int) else "lengths from the dataset"
+    return f"{params['model']}, {params['engine']} {params['protocol']}, {load}, {lengths}"

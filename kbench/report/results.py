@@ -1,0 +1,123 @@
+"""Results as plain text or Markdown."""
+
+from collections.abc import Iterable, Sequence
+
+from kbench.results.environment import Environment
+from kbench.results.result import Result, params_text
+from kbench.tables import paragraph, plain, table
+from kbench.units import counted, metric_text, percent_text, time_text
+
+_TIMING_HEADINGS = {
+    "kernel_time_p99_us": "p99",
+    "wall_time_us": "wall time",
+    "overhead_pct": "overhead",
+    "bandwidth_gb_s": "bandwidth",
+    "traffic_gb_s": "traffic",
+    "peak_share_pct": "of peak",
+    "total_bandwidth_gb_s": "total bandwidth",
+    "gflop_s": "compute",
+}
+_TWO_DIGITS_FROM_PCT = 5
+
+
+def render(results: Sequence[Result], markdown: bool = False) -> str:
+    """What was measured and how, then a row a result."""
+    heading_lines = [line for line in (_title(results), _conditions(results)) if line]
+    heading = paragraph((plain(line, markdown) for line in heading_lines), markdown)
+    is_timing = all("wall_time_us" in result.metrics or not result.metrics for result in results)
+    body = _timing_table(results, markdown) if is_timing else _metric_table(results, markdown)
+    return f"{heading}\n\n{body}" if heading else body
+
+
+def render_with_warnings(results: Sequence[Result]) -> str:
+    return "\n\n".join(filter(None, [render(results), "\n".join(warning_lines(results))]))
+
+
+def warning_lines(results: Sequence[Result]) -> list[str]:
+    """Each error and warning once, with its rows' labels unless it holds for them all."""
+    affected: dict[tuple[str, str], list[str]] = {}
+    for label, result in zip(row_labels(results)[1], results, strict=True):
+        found = [(f"warning [{notice.code}]", notice.message) for notice in result.warnings]
+        for key in [("error", result.error)] if result.error else found:
+            affected.setdefault(key, []).append(label)
+    return [
+        plain(f"{kind}: {message}" if len(rows) == len(results) else f"{kind}: {', '.join(rows)}: {message}")
+        for (kind, message), rows in affected.items()
+    ]
+
+
+def row_labels(results: Sequence[Result]) -> tuple[str, list[str]]:
+    """A heading, and for each result a label made of what tells it from the others."""
+    if len({result.name for result in results}) > 1:
+        return "case", [result.name for result in results]
+    first = results[0].params
+    keys = [key for key in first if key == "backend" or any(r.params.get(key) != first[key] for r in results)]
+    if not keys:
+        return "case", [result.name for result in results]
+    return ", ".join(keys), [", ".join(str(result.params.get(key)) for key in keys) for result in results]
+
+
+def _title(results: Sequence[Result]) -> str:
+    first = results[0]
+    if any(result.name != first.name for result in results):
+        return ""
+    shared = {key: value for key, value in first.params.items() if all(r.params.get(key) == value for r in results)}
+    details = first.description or params_text(shared)
+    return f"{first.name}  {details}" if details else ""
+
+
+def _conditions(results: Sequence[Result]) -> str:
+    measured = [result for result in results if not result.error]
+    parts = list(dict.fromkeys(_device(r.environment) for r in measured if r.environment and r.environment.device_name))
+    if warmups := _span(result.metrics.get("warmup_ms") for result in measured):
+        parts.append(f"warmed up {warmups} ms")
+    if calls := _span(result.metrics.get("calls") for result in measured):
+        stops = dict.fromkeys(str(r.method["stopped_by"]) for r in measured if "stopped_by" in r.method)
+        parts.append(f"{calls} call{'' if calls == '1' else 's'}" + (f" ({', '.join(stops)})" if stops else ""))
+    parts += dict.fromkeys(str(r.method["cache_state"]) for r in measured if "cache_state" in r.method)
+    return " | ".join(parts)
+
+
+def _device(environment: Environment) -> str:
+    if environment.device_type == "cpu" and environment.threads:
+        return f"{environment.device_name}, {counted(environment.threads, 'thread')}"
+    return environment.device_name
+
+
+def _span(values: Iterable[float | None]) -> str:
+    known = sorted(value for value in values if value is not None)
+    ends = [f"{value:,.0f}" if value >= 1 else f"{value:.1g}" for value in known[:1] + known[-1:]]
+    return " to ".join(dict.fromkeys(ends))
+
+
+def _timing_table(results: Sequence[Result], markdown: bool) -> str:
+    heading, labels = row_labels(results)
+    kernel_times_us = [r.kernel_time_us for r in results if r.kernel_time_us and r.is_rated and not r.is_handicapped]
+    rows = []
+    for label, result in zip(labels, results, strict=True):
+        row = {heading: label, "kernel time": _kernel_time_cell(result)}
+        for name, title in _TIMING_HEADINGS.items():
+            row[title] = metric_text(name, result.metrics[name]) if name in result.metrics else ""
+        if len(kernel_times_us) > 1 and result.kernel_time_us and result.is_rated and not result.is_handicapped:
+            row["speedup"] = f"{max(kernel_times_us) / result.kernel_time_us:.2f}x"
+        rows.append(row)
+    return table(rows, markdown)
+
+
+def _kernel_time_cell(result: Result) -> str:
+    if result.kernel_time_us is None:
+        return "failed" if result.error else "none"
+    interval_pct = result.metrics.get("kernel_time_interval_pct")
+    if interval_pct is None:
+        return time_text(result.kernel_time_us, digits=2)
+    digits = 2 if interval_pct >= _TWO_DIGITS_FROM_PCT else 3
+    return f"{time_text(result.kernel_time_us, digits)} ± {percent_text(max(interval_pct, 0.1))}"
+
+
+def _metric_table(results: Sequence[Result], markdown: bool) -> str:
+    labels = row_labels(results)[1] if len(results) > 1 else ["value"]
+    rows: dict[str, dict[str, str]] = {}
+    for label, result in zip(labels, results, strict=True):
+        for name, value in result.metrics.items():
+            rows.setdefault(name, {"metric": name})[label] = metric_text(name, value)
+    return table(list(rows.values()), markdown)

@@ -1,1 +1,0 @@
-"""Result formats of other tools."""

@@ -1,0 +1,3 @@
+from tests.llm.fixtures import ask, llm, server, word_tokenizer
+
+__all__ = ["ask", "llm", "server", "word_tokenizer"]

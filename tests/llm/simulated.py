@@ -1,0 +1,77 @@
+"""Runs against a pretend server on a pretend clock, where every figure has one exact right value."""
+
+import asyncio
+import contextlib
+import selectors
+from unittest import mock
+
+from kbench.llm.driver import Run
+from kbench.llm.endpoint import parse_endpoint
+from kbench.llm.exchange import RequestError
+from kbench.llm.prompts import Prompts
+from kbench.llm.settings import Benchmark, Generation, Load
+from kbench.llm.summary import summarise
+
+
+class _Clock(selectors.DefaultSelector):
+    time_s = 100.0
+
+    def select(self, timeout=None):
+        self.time_s += timeout + 1e-12
+        return []
+
+
+class Server:
+    """`first_s` and `fails` may be functions of the request's number. Past `slots` requests, it queues."""
+
+    model, protocol, notices = "m", "chat", ()
+    cause, connect_s = "server", 0
+
+    def __init__(self, first_s=0.05, gap_s=0.01, fails=lambda number: False, slots=10**6, stall_s=0):
+        self.first_s = first_s if callable(first_s) else lambda number: first_s
+        self.gap_s, self.fails, self.stall_s, self.slots = gap_s, fails, stall_s, asyncio.Semaphore(slots)
+        self.clock, self.sends_s, self.in_flight, self.in_flight_at_send = _Clock(), [], 0, []
+
+    async def generate(self, prompt, exchange):
+        number = len(self.sends_s)
+        if self.connect_s:
+            await asyncio.sleep(self.connect_s)
+        exchange.sent_s = self.clock.time_s
+        self.sends_s.append(exchange.sent_s - _Clock.time_s)
+        self.in_flight_at_send.append(self.in_flight)
+        if self.fails(number):
+            raise RequestError(self.cause, "no")
+        self.in_flight += 1
+        async with self.slots:
+            for token in range(prompt.output_tokens):
+                await asyncio.sleep(self.gap_s if token else self.first_s(number))
+                self.clock.time_s += self.stall_s  # the client's own work
+                exchange.add_chunk(self.clock.time_s, "x")
+        exchange.output_tokens = prompt.output_tokens
+        self.in_flight -= 1
+
+
+def simulate(server, tokens=11, targets_ms=None, interrupt_s=None, **load):
+    benchmark = Benchmark(
+        name="llm",
+        endpoint=parse_endpoint("nowhere.invalid", "openai"),
+        prompts=Prompts(output_tokens=tokens),
+        generation=Generation(),
+        load=Load(**load),
+        targets_ms=targets_ms or {},
+    )
+
+    def now_s():
+        return server.clock.time_s
+
+    with (
+        contextlib.closing(asyncio.SelectorEventLoop(server.clock)) as loop,
+        mock.patch("kbench.llm.driver.now_s", now_s),
+        mock.patch("kbench.llm.lag.now_s", now_s),
+        mock.patch("kbench.llm.lag.time", thread_time=lambda: 0),
+        contextlib.suppress(TimeoutError),
+    ):
+        loop.time = now_s
+        run = Run(server, benchmark.load, benchmark.prompts)
+        loop.run_until_complete(asyncio.wait_for(run.drive(), interrupt_s))
+    return summarise(benchmark, run, None)

@@ -1,0 +1,122 @@
+import socket
+import time
+
+import pytest
+from pytest import approx
+
+from tests.llm.fixtures import codes
+from tests.llm.scripted import DONE, HANG_UP, delta, event, steady, usage
+
+WORD = delta(content=" word")
+
+
+def test_times_agree_with_the_servers_own_log(ask, server):
+    launch_s = time.perf_counter()
+    result = ask(steady(0.2, 0.1), "--concurrency 8 --total-requests 16 --output-tokens 5")
+    whole_s, log = time.perf_counter() - launch_s, server.requests
+    true_ttfts_ms = sorted(1e3 * (request.token_times_s[0] - request.received_s) for request in log)
+    true_tpots_ms = sorted(1e3 * (request.token_times_s[-1] - request.token_times_s[0]) / 4 for request in log)
+    served_s = max(request.token_times_s[-1] for request in log) - log[0].received_s
+    assert true_ttfts_ms[7] <= result.metrics["ttft_ms"] < true_ttfts_ms[8] + 95  # short of the second token
+    assert result.metrics["tpot_ms"] == approx(true_tpots_ms[8], rel=0.19)  # short of a miscount by one
+    assert 80 / whole_s < result.metrics["output_tokens_per_s"] < 80 / served_s
+    assert len({request.client_port for request in log}) == 8
+    assert codes(result) == set()
+
+
+def test_a_request_holds_only_what_was_asked_for(ask, server):
+    ask()
+    ask(None, "--temperature 0 --top-k 5 --ignore-eos --extra-body", '{"top_p": 0.5, "stream_options": null}')
+    plain, tuned = (request.body for request in server.requests)
+    assert set(plain) == {"model", "messages", "max_tokens", "stream", "stream_options"}
+    assert (server.requests[0].path, plain["stream_options"]) == ("/v1/chat/completions", {"include_usage": True})
+    assert "authorization" not in server.requests[0].headers
+    assert set(plain) - set(tuned) == {"stream_options"}
+    assert [tuned[name] for name in ("temperature", "top_k", "ignore_eos", "top_p")] == [0, 5, True, 0.5]
+
+
+def test_completions_with_usage_on_the_last_choice(ask, server):
+    last = event(choices=[{"text": "", "finish_reason": "length"}], usage={"completion_tokens": 3})
+    result = ask([event(choices=[{"text": "a"}]), last], "--protocol completions")
+    assert (server.requests[0].path, result.metrics["output_tokens"]) == ("/v1/completions", 3)
+    assert "story" in server.requests[0].body["prompt"]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        [WORD, delta("stop")],
+        [WORD, DONE],
+        [WORD, b"data: [DONE]"],
+        [WORD, DONE, 100.0],
+        [WORD, DONE, HANG_UP],
+        [WORD, b"data:\n\n", event(choices=None, error=None), delta("stop"), usage(0), DONE],
+        [WORD, delta("stop"), usage(-1, prompt_tokens=-1), DONE],
+        [delta(tool_calls=[{"function": {"name": "f"}}]), delta("tool_calls")],
+    ],
+)
+def test_whole_streams(ask, script):
+    result = ask(script)
+    assert (result.metrics["output_tokens"], result.method["token_source"]) == (1, "chunks")
+    assert codes(result) == {"tokens_from_chunks", "short_replies"}
+    assert min(result.metrics.values()) >= 0
+
+
+@pytest.mark.parametrize(
+    ("script", "cause", "message"),
+    [
+        ([WORD, HANG_UP], "cut", "closed before"),
+        ([WORD, delta("stop"), HANG_UP], "cut", "closed before"),
+        ([WORD], "cut", "neither a finish reason"),
+        ([200], "cut", "neither a finish reason"),
+        ([WORD, WORD[:20]], "cut", "middle of an event"),
+        *(([WORD, delta(reason), DONE], "server", f"'{reason}'") for reason in ("abort", "cancelled", "timeout")),
+        ([b'{"error": {"message": "too long"}}'], "server", "too long"),
+        ([b'{"choices": [{"message": {"content": "hi"}}]}'], "protocol", "no stream of events"),
+        ([b"<html>Sign in</html>"], "protocol", "Sign in"),
+        ([WORD, b"data: \xff{\n\n", DONE], "protocol", "unexpected reply"),
+        ([WORD, usage(10**400), DONE], "protocol", "completion_tokens"),
+        ([delta(role="assistant"), delta("stop"), usage(1), DONE], "empty", "no text"),
+        ([404, b'{"error": {"message": "no model m"}}'], "http_404", "HTTP 404: no model m"),
+        ([422, b'{"detail": "unexpected field"}'], "http_422", "HTTP 422: unexpected field"),
+        ([503], "http_503", "Service Unavailable"),
+        ([307], "http_307", "Redirect"),
+    ],
+)
+def test_failures_have_a_cause_and_no_times(ask, script, cause, message):
+    result = ask(script, "--total-requests 2", status=1)
+    assert result.metrics == {"requests_ok": 0, "requests_failed": 2, f"requests_failed_{cause}": 2}
+    assert message in result.error
+
+
+@pytest.mark.parametrize("script", [[100.0], [WORD, 0.05] * 2000])
+def test_a_timeout_covers_the_whole_request(ask, script):
+    assert ask(script, "--timeout-s 0.2", status=1).metrics["requests_failed_timeout"] == 1
+
+
+@pytest.mark.parametrize("target", ["--model m", "--engine triton", "--engine triton --protocol grpc"])
+def test_a_server_that_is_not_listening(llm, target):
+    with socket.socket() as held:  # bound, so that the port stays ours, but not listening
+        held.bind(("127.0.0.1", 0))
+        result = llm(f"run --url 127.0.0.1:{held.getsockname()[1]} {target} --total-requests 2", status=1)
+    assert result.metrics["requests_failed_connection"] == 2
+    assert "refused" in result.error and "127.0.0.1" not in result.error
+
+
+def test_tls_to_a_plain_port(ask, server):
+    assert "TLS failed" in ask(None, f"--url {server.url.replace('http', 'https')}", status=1).error
+
+
+def test_chunks_of_many_words_are_not_counted_as_tokens(ask, word_tokenizer):
+    script = [delta(content="one two"), 0.1, delta(content=" three four"), DONE]
+    result = ask(script, "--output-tokens 4 --max-tpot-ms 1")
+    assert not {"output_tokens", "output_tokens_per_s", "tpot_ms", "goodput_per_s"} & set(result.metrics)
+    assert codes(result) == {"no_token_count", "no_goodput"}
+    result = ask(script, f"--output-tokens 4 --tokenizer {word_tokenizer}/tokenizer.json")
+    assert (result.metrics["output_tokens"], result.method["token_source"], codes(result)) == (4, "tokenizer", set())
+
+
+def test_hidden_reasoning_tokens_were_made_before_the_first_chunk(ask):
+    counts = usage(102, completion_tokens_details={"reasoning_tokens": 100})
+    metrics = ask([WORD, 0.2, delta("stop", content="."), counts, DONE]).metrics
+    assert metrics["tpot_ms"] == metrics["chunk_gap_ms"]

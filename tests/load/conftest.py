@@ -1,3 +1,0 @@
-from tests.load.fixtures import ask, llm, server, word_tokenizer
-
-__all__ = ["ask", "llm", "server", "word_tokenizer"]
