@@ -1,6 +1,5 @@
 """The table of a result's kernels."""
 
-
 from kbench.results.kernel_names import short_kernel_name
 from kbench.results.result import Kernel, Result
 from kbench.tables import table

@@ -22,5 +22,3 @@ def short_kernel_name(name: str, width: int = _NAME_WIDTH) -> str:
         if (functor := _FUNCTOR.search(name)) and functor[0] not in short:
             short += f"<{functor[0]}>"
     return short if len(short) <= width else f"{short[: width - 3]}..."
-
-
