@@ -57,14 +57,10 @@ def kernel_benchmark(benchmark: Any, request: pytest.FixtureRequest) -> Callable
 
         if benchmark.disabled:
             return benchmark.pedantic(first_call)
-        from kbench.timing.inductor import visible_kernels
-
-        with visible_kernels():
-            returned = first_call()
         result = _measure(fn, options, request)
         benchmark.pedantic(lambda: None)  # registers the row
         _feed(benchmark, result)
-        return returned
+        return first_call()  # last, since it may overwrite its arguments
 
     return run
 

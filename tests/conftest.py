@@ -30,13 +30,6 @@ def one_thread():
     torch.set_num_threads(1)
 
 
-@pytest.fixture(autouse=True)
-def kernel_time_despite_noise(request, monkeypatch):
-    """A few calls on a busy machine can read above wall time, for which kbench rightly withholds kernel time."""
-    if not request.node.get_closest_marker("withholding"):
-        monkeypatch.setattr("kbench.timing.tally._ABOVE_WALL_MARGIN", float("inf"))
-
-
 @pytest.fixture(scope="session")
 def public_data():
     if "KBENCH_TEST_DATA" not in os.environ:

@@ -15,7 +15,7 @@ pytest.importorskip("pytest_benchmark")
 SUITE = """
 import os
 import kbench.timing.tally
-from kbench.timing.cpu import Cpu
+from kbench.timing.devices.cpu import Cpu
 from kbench.timing.selftest import spin_kernel, spin_on_host
 
 kbench.timing.tally._ABOVE_WALL_MARGIN = float("inf")  # the machine may be busy

@@ -8,8 +8,7 @@ from kbench.embeddings.benchmark import Benchmark, run_benchmark
 from kbench.embeddings.traffic import footprint
 from kbench.embeddings.workload import Workload
 from kbench.report.results import render
-from kbench.timing.cpu import Cpu
-from kbench.timing.peaks import peak_bandwidth_gb_s
+from kbench.timing.devices.cpu import Cpu
 from kbench.timing.settings import Settings
 from kbench.timing.state import preserved_state
 
@@ -46,6 +45,6 @@ for case in (
     metric = "kernel_time_us" if one.kernel_time_us and two.kernel_time_us else "wall_time_us"
     traffic_gb_s = footprint(case, tables, requests).traffic_bytes / two.metrics[metric] / 1e3
     with preserved_state(threads=2):
-        share = traffic_gb_s / peak_bandwidth_gb_s(Cpu())
+        share = traffic_gb_s / Cpu().peak_bandwidth_gb_s()
     ratio = one.metrics[metric] / two.metrics[metric]
     print(f"two threads: {ratio:.2f}x by {metric}, at {share:.0%} of their memory peak, on {case.describe()}")

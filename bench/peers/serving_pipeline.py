@@ -10,7 +10,7 @@ from kbench.models.spec import ModelSpec
 from kbench.serving import benchmark, lanes
 from kbench.serving.settings import PipelineSettings
 from kbench.tables import table
-from kbench.timing.cpu import Cpu
+from kbench.timing.devices.cpu import Cpu
 from kbench.units import time_text
 
 DURATION_MS = 20

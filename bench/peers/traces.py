@@ -58,7 +58,7 @@ def time_analysis():
             profiler.export_chrome_trace(f"{folder}/t.json")
             trace = read_trace(f"{folder}/t.json")
             tally = Tally(wall_us=[0.0] * 10)
-            tally.add_calls(cpu_calls(trace, [event for event in trace.host_ranges if event.name == "call"]), 170)
+            tally.add_calls(cpu_calls(trace, [event for event in trace.host_ranges if event.name == "call"]))
             kernels = tally.kernels
             ours_s.append(time.perf_counter() - start_s)
         start_s = time.perf_counter()

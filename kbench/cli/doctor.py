@@ -23,8 +23,8 @@ _PACKAGES = ("numba", "llvmlite", "triton", "fbgemm-gpu", "fbgemm-gpu-cpu")
 def command(**given: Any) -> None:
     """Show the device and versions, then time kernels of known duration. Exits with 1 if they read wrongly."""
     output = Output.take_from(given)
-    from kbench.timing.choose import open_device
-    from kbench.timing.selftest import Check, check_timer
+    from kbench.timing.devices.choose import open_device
+    from kbench.timing.selftest import TimerCheck, check_timer
 
     device = open_device(given["device"])
     environment = device.environment()
@@ -36,7 +36,7 @@ def command(**given: Any) -> None:
     driver = f", driver {environment.driver}" if environment.driver else ""
     output.say(f"device    {device.name} ({environment.device_type}), cache {cache}{driver}")
     output.say(f"versions  {', '.join(f'{name} {version}' for name, version in versions.items())}\n")
-    checks: list[Check] = []
+    checks: list[TimerCheck] = []
 
     def measure() -> list[Result]:
         checks[:], results = check_timer(device)

@@ -60,6 +60,7 @@ def take_settings(given: dict[str, Any], name: str) -> Settings:
         cache="cold" if flush_mb else cache,
         flush_bytes=flush_mb << 20 if flush_mb else None,
         profile=profile,
+        names_flags=True,
         trace=trace_path(trace_url, name) if export_trace or trace_url else None,
     )
 

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from kbench.results.cases import CaseKey, by_case, comparable_in, environment_of, short_labels
 from kbench.compare.verdict import FALSE_ALARM_RATE, Estimate, unpaired
+from kbench.results.cases import CaseKey, by_case, comparable_in, environment_of, short_labels
 from kbench.results.metrics import better_sign, headline_metrics, interval_name
 from kbench.results.result import Result
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kbench.results.cases import by_case, comparable_in, environment_of, full_label, short_labels
 from kbench.compare.levels import Shift, find_shifts
 from kbench.errors import BadInputError
 from kbench.git import commits_oldest_first, resolve_commit
+from kbench.results.cases import by_case, comparable_in, environment_of, full_label, short_labels
 from kbench.results.metrics import better_sign, headline_metrics
 from kbench.results.result import Result
 from kbench.results.statistics import median

@@ -20,9 +20,8 @@ from kbench.embeddings.workload import Workload
 from kbench.errors import BadInputError, describe
 from kbench.results.result import Notice, Result
 from kbench.timing.case import Case
-from kbench.timing.choose import device_for
-from kbench.timing.device import Device
-from kbench.timing.peaks import peak_bandwidth_gb_s
+from kbench.timing.devices.choose import device_for
+from kbench.timing.devices.device import Device
 from kbench.timing.session import export_trace, run_cases
 from kbench.timing.settings import Settings
 from kbench.timing.state import preserved_state
@@ -101,12 +100,14 @@ def measure_prepared(prepared: Prepared, cases: Sequence[Case], settings: Settin
     needs_peak = (
         alone and settings.profile and (flushes_cache or prepared.footprint.is_out_of_cache(device.cache_bytes))
     )
-    measure_peak = functools.partial(peak_bandwidth_gb_s, device, prepared.tables.buffer)
+    measure_peak = functools.partial(device.peak_bandwidth_gb_s, prepared.tables.buffer)
     peak_gb_s = measure_peak() if needs_peak else None
     measured = run_cases(cases, settings.on(device.torch_device)) if cases else []
     if peak_gb_s:  # again, since other tenants of a machine can hold it down for a while
         peak_gb_s = max(peak_gb_s, measure_peak())
     for entry in measured:
+        if entry.result.error:
+            continue
         prepared.footprint.add_to(entry.result, device.cache_bytes, peak_gb_s)
         entry.result.warnings += prepared.notices
         if handicap := handicap_of(str(entry.result.params["backend"]), device.torch_device):
@@ -149,7 +150,7 @@ def _checked_kernel(
 
 def _check_memory(workload: Workload, device: Device, copies: int, table_copies: int) -> None:
     remapping_bytes = 4 * sum(workload.num_embeddings) * workload.is_remapped
-    row_bytes = sum(stored_bytes(spec, device.is_asynchronous) for spec in workload.specs)
+    row_bytes = sum(stored_bytes(spec, device.pads_rows) for spec in workload.specs)
     table_bytes = table_copies * row_bytes + (table_copies + 1) * remapping_bytes
     batch_bytes = workload.batch_count * workload.request_bytes + _LIVE_OUTPUTS * workload.output_bytes
     needed_bytes, free_bytes = copies * (table_bytes + batch_bytes), device.free_memory_bytes()

@@ -27,7 +27,7 @@ _shared: dict[str, Any] = {}
 
 def run_copies(benchmark: Benchmark, copies: int) -> list[Result]:
     """For each backend, the median copy's result, with the bandwidth of all copies together."""
-    if check_runnable(benchmark, copies)[0].is_asynchronous:
+    if not check_runnable(benchmark, copies)[0].runs_kernels_on_host:
         raise BadInputError("--copies runs CPU processes, so it needs --use-cpu")
     context = multiprocessing.get_context("spawn")  # a fork inherits thread pools that no longer have threads
     barrier, finished = context.Barrier(copies), context.Value("i", 0)

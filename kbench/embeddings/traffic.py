@@ -38,7 +38,7 @@ class Footprint:
         result.metrics |= {"traffic_bytes": self.traffic_bytes, "working_set_bytes": self.working_set_bytes}
         if result.method["cache"] == "warm":
             result.method["cache_state"] = self.cache_state(cache_bytes)
-        if not result.is_rated:
+        if not result.kernel_time_us:
             return
         result.metrics["bandwidth_gb_s"] = _rate_gb_s(self.batch_fbgemm_bytes, result)
         traffic_gb_s = result.metrics["traffic_gb_s"] = _rate_gb_s(self.batch_traffic_bytes, result)

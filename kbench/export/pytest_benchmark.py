@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from kbench.results.cases import environment_of, full_label
 from kbench.errors import BadInputError
 from kbench.files import PathLike
+from kbench.results.cases import environment_of, full_label
 from kbench.results.environment import Environment
 from kbench.results.result import Params, Result
 from kbench.results.statistics import MIN_SAMPLES_FOR_INTERVAL, median, quantile, time_metrics

@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from kbench.results.cases import tell_namesakes_apart
 from kbench.errors import BadInputError
 from kbench.export import pytest_benchmark, v3
+from kbench.results.cases import tell_namesakes_apart
 from kbench.results.files import decode_results
 from kbench.results.result import Result
 from kbench.units import bytes_text

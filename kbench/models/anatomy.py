@@ -13,15 +13,14 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from kbench.models.costs import FORWARDING, Cost, cost_of
 from kbench.timing.case import Case
-from kbench.timing.device import Device
+from kbench.timing.devices.device import Device
 from kbench.timing.recording import Block, record
-from kbench.timing.runner import Runner
+from kbench.timing.session import Measured
 from kbench.trace.attribute import launching_operators
 from kbench.trace.events import Event, Trace, by_start
 from kbench.trace.read import decode_json
 
 _MODULE_PREFIX = "module "
-_GPU_DEVICE_TYPES = (1, 6)  # CUDA and HIP, in c10::DeviceType
 
 
 @dataclass(frozen=True)
@@ -41,12 +40,15 @@ class Anatomy:
     peak_allocated_bytes: int  # beyond what was allocated before the call
 
 
-def dissect(case: Case, device: Device, root: torch.nn.Module | None) -> Anatomy:
+def dissect(case: Case, measured: Measured, root: torch.nn.Module | None) -> Anatomy:
     """With no `root` there are no module names: hooks would make a compiled model compile again."""
-    runner = Runner(case, device)
+    runner = measured.runner.calling(case)
+    device = runner.device
     runner.warm(0, 1)
     with _module_ranges(root) if root is not None else contextlib.nullcontext():
-        recording = record(device, [Block(runner, 0, 1)], in_detail=True)
+        recording = record(
+            device, [Block(runner, 0, 1)], "pass --no-profile", measured.sampler.ignored_threads, in_detail=True
+        )
     trace, [call] = recording.trace, recording.calls[runner]
     events = decode_json(recording.content, dict[str, Any])["traceEvents"]
     work = call.in_launch_order()
@@ -129,6 +131,6 @@ def _peak_allocated_bytes(events: list[dict[str, Any]], call_range: Event, devic
         for event in events
         if event.get("name") == "[memory]"
         and start_us <= event["ts"] <= start_us + call_range.dur
-        and (event["args"]["Device Type"] in _GPU_DEVICE_TYPES) == device.is_asynchronous
+        and event["args"]["Device Type"] in device.memory_event_types
     )
     return max(itertools.accumulate((change for _, change in changes), initial=0))

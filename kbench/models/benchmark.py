@@ -8,17 +8,18 @@ import torch
 from kbench.models.anatomy import Launch, dissect
 from kbench.models.costs import Cost
 from kbench.models.load import load_model, model_params, reporting_failure
-from kbench.models.model import ByKeyword, tensors_in
+from kbench.models.model import ByKeyword
 from kbench.models.roofline import Roofs, labelled_kernels
 from kbench.models.spec import ModelSpec
 from kbench.results.result import Params, Result
 from kbench.timing.case import Case
-from kbench.timing.choose import device_for
-from kbench.timing.device import Device
-from kbench.timing.peaks import peak_bandwidth_gb_s, peak_gflop_s
-from kbench.timing.session import export_trace, first_call_ms, run_cases
+from kbench.timing.devices.choose import device_for
+from kbench.timing.devices.device import Device
+from kbench.timing.first_call import first_call
+from kbench.timing.session import export_trace, run_cases
 from kbench.timing.settings import Settings
 from kbench.timing.state import preserved_state
+from kbench.torch_private import tensors_in
 
 
 def benchmark_model(spec: ModelSpec, settings: Settings, use_compile: bool = False) -> Result:
@@ -30,11 +31,13 @@ def benchmark_model(spec: ModelSpec, settings: Settings, use_compile: bool = Fal
         with torch.no_grad(), reporting_failure(f"running {spec.name}"):
             inputs = [model.inputs(seed, device.torch_device) for seed in range(model.distinct_inputs)]
             case = Case(name="model", params=params, description=_describe(params), fn=module, inputs=inputs)
-            start_up = {"load_ms": model.load_ms, "first_call_ms": first_call_ms(case)}
+            start_up = {"load_ms": model.load_ms, "first_call_ms": first_call(case).time_ms}
             if use_compile:
                 case = dataclasses.replace(case, fn=torch.compile(module))
             [measured] = run_cases([case], settings.on(device.torch_device))
             result = measured.result
+            if result.error:
+                return result
             if use_compile:
                 start_up["compile_ms"] = result.metrics["first_call_ms"]
             result.metrics |= start_up
@@ -42,16 +45,16 @@ def benchmark_model(spec: ModelSpec, settings: Settings, use_compile: bool = Fal
                 result.metrics["samples_per_s"] = model.batch_size / result.metrics["wall_time_us"] * 1e6
             if settings.profile:
                 named = module.inner if isinstance(module, ByKeyword) else module
-                anatomy = dissect(case, device, None if use_compile else named)
+                anatomy = dissect(case, measured, None if use_compile else named)
                 weight_bytes = _stored_bytes([*module.parameters(), *module.buffers()])
                 held_bytes = weight_bytes + _stored_bytes(tensors_in(inputs[0]))
                 result.metrics |= {
                     "weight_bytes": weight_bytes,
                     "peak_memory_bytes": held_bytes + anatomy.peak_allocated_bytes,
                 }
-                if result.is_rated:
+                if result.kernel_time_us:
                     roofs = _roofs(device, anatomy.launches, settings, result)
-                    result.kernels = labelled_kernels(measured.tally, anatomy.launches, roofs)
+                    result.kernels = labelled_kernels(measured.reading, anatomy.launches, roofs)
     export_trace([measured], settings)
     return result
 
@@ -59,7 +62,7 @@ def benchmark_model(spec: ModelSpec, settings: Settings, use_compile: bool = Fal
 def _roofs(device: Device, launches: Sequence[Launch], settings: Settings, result: Result) -> Roofs:
     """Measures the peaks, and notes them in `result`."""
     products = [launch.cost for launch in launches if launch.cost and launch.cost.flops]
-    gflop_s = {dtype: peak_gflop_s(device, getattr(torch, dtype)) for dtype in {cost.dtype for cost in products}}
+    gflop_s = {dtype: device.peak_gflop_s(getattr(torch, dtype)) for dtype in {cost.dtype for cost in products}}
     out_of_cache_bytes = 2 * (device.cache_bytes or device.flush_bytes)
     # Weights are read once a call, so many small ones evict each other. Activations are read as soon as written.
     streams_weights = settings.cache == "cold" or sum(cost.bytes for cost in products) > out_of_cache_bytes
@@ -67,7 +70,7 @@ def _roofs(device: Device, launches: Sequence[Launch], settings: Settings, resul
     def reads_memory(cost: Cost) -> bool:
         return cost.bytes > out_of_cache_bytes or (streams_weights and cost.flops > 0)
 
-    roofs = Roofs(peak_bandwidth_gb_s(device), gflop_s, reads_memory)
+    roofs = Roofs(device.peak_bandwidth_gb_s(), gflop_s, reads_memory)
     result.metrics["peak_bandwidth_gb_s"] = roofs.bandwidth_gb_s
     if gflop_s:
         result.metrics["peak_gflop_s"] = max(gflop_s[cost.dtype][cost.is_convolution] for cost in products)

@@ -12,10 +12,11 @@ from kbench.errors import BadInputError, KbenchError, describe
 from kbench.imports import load_callable
 from kbench.models.built_in import load_built_in
 from kbench.models.hugging_face import load_hugging_face
-from kbench.models.model import ByKeyword, Model, tensors_in
+from kbench.models.model import ByKeyword, Model
 from kbench.models.spec import BUILT_IN, DEFAULT_SEQUENCE_LENGTH, DTYPES, HUGGING_FACE_PREFIX, ModelSpec
 from kbench.results.result import Params
 from kbench.timing.state import preserved_state
+from kbench.torch_private import tensors_in
 
 _SIGNAL_STATUSES = range(129, 160)
 

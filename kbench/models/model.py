@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from kbench.torch_private import map_tensors
+
 Inputs = tuple[Any, ...]
 
 
@@ -37,12 +39,3 @@ class ByKeyword(torch.nn.Module):
 
     def forward(self, *inputs: Any) -> Any:
         return self.inner(**dict(zip(self.names, inputs, strict=True)))
-
-
-def map_tensors(function: Callable[[torch.Tensor], Any], nested: Any) -> Any:
-    """`nested`, with `function` applied to each tensor in its tuples, lists and dicts."""
-    return torch.utils._pytree.tree_map_only(torch.Tensor, function, nested)
-
-
-def tensors_in(nested: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in torch.utils._pytree.tree_leaves(nested) if isinstance(leaf, torch.Tensor)]

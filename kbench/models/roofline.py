@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from kbench.models.anatomy import Launch
 from kbench.models.costs import Cost
 from kbench.results.result import Kernel
-from kbench.timing.tally import Tally
+from kbench.timing.reading import Reading
 
 
 @dataclass(frozen=True)
@@ -20,18 +20,20 @@ class Roofs:
 @dataclass
 class _Row:
     launches: int = 0
-    total_ns: int = 0
+    total_ns: float = 0
     costs: list[Cost | None] = field(default_factory=list)
-    operators_ns: int = 0  # all kernels of the operator calls whose costs are here
+    operators_ns: float = 0  # all kernels of the operator calls whose costs are here
 
 
-def labelled_kernels(tally: Tally, launches: Sequence[Launch], roofs: Roofs) -> list[Kernel]:
+def labelled_kernels(reading: Reading, launches: Sequence[Launch], roofs: Roofs) -> list[Kernel]:
     """A row for each kernel, operator and module, with rates if every timed call ran exactly `launches`."""
-    if list(tally.durations_ns) != [tuple(launch.kernel for launch in launches)]:
-        return [_labelled_by_name(kernel, launches) for kernel in tally.kernels]
-    [durations_ns], calls = tally.durations_ns.values(), len(tally.kernel_us)
+    totals_us = reading.sequence_totals_us()
+    if list(totals_us) != [tuple(launch.kernel for launch in launches)]:
+        return [_labelled_by_name(kernel, launches) for kernel in reading.kernels()]
+    [durations_us], calls = totals_us.values(), len(reading.kernel_us)
+    durations_ns = [duration_us * 1e3 for duration_us in durations_us]
     rows: dict[tuple[str, str | None, str | None], _Row] = defaultdict(_Row)
-    by_operator: dict[int, list[tuple[int, Launch, _Row]]] = defaultdict(list)
+    by_operator: dict[int, list[tuple[float, Launch, _Row]]] = defaultdict(list)
     for launch, duration_ns in zip(launches, durations_ns, strict=True):
         row = rows[launch.kernel, launch.operator, launch.module]
         row.launches += 1

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import msgspec
 from tqdm import tqdm
 
-from kbench.results.cases import by_case, environment_of, tell_namesakes_apart
 from kbench.compare.comparison import Comparison, Match, Row, match_cases
 from kbench.compare.verdict import FALSE_ALARM_RATE, paired, pairs_needed
+from kbench.results.cases import by_case, environment_of, tell_namesakes_apart
 from kbench.results.result import Result
 from kbench.results.statistics import median
 from kbench.runs.process import Command, CommandFailedError

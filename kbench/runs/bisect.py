@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kbench.results.cases import CaseKey, case_key, full_label
 from kbench.compare.comparison import Row
 from kbench.compare.verdict import FALSE_ALARM_RATE
 from kbench.errors import BadInputError, KbenchError
 from kbench.git import GitError, git
+from kbench.results.cases import CaseKey, case_key, full_label
 from kbench.runs.ab import LEAST_PAIRS, Pairs, Plan, paired_row, run_ab
 from kbench.runs.process import Command, CommandFailedError
 from kbench.runs.worktrees import Worktrees

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kbench.results.cases import by_case, environment_of
 from kbench.errors import KbenchError
 from kbench.export.spreadsheet import csv_table
 from kbench.files import write_whole
+from kbench.results.cases import by_case, environment_of
 from kbench.results.metrics import table_metrics
 from kbench.results.result import Result
 from kbench.runs.sweep_file import Job, Point, Sweep

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kbench.models.model import tensors_in
+from kbench.torch_private import tensors_in
 
 _ROUNDING_STEPS, _LEAST_TOLERANCE = 8, 1e-3
 

@@ -12,7 +12,7 @@ import torch
 from kbench.errors import KbenchError
 from kbench.llm.arrivals import arrival_times_s
 from kbench.models.load import load_model, model_params, reporting_failure
-from kbench.models.model import Inputs, Model, map_tensors, tensors_in
+from kbench.models.model import Inputs, Model
 from kbench.models.spec import ModelSpec
 from kbench.results.environment import usable_cpu_count
 from kbench.results.result import Notice, Params, Result
@@ -24,12 +24,12 @@ from kbench.serving.profiling import profile_pipeline
 from kbench.serving.settings import MAX_REQUESTS, PipelineSettings
 from kbench.serving.traffic import Traffic
 from kbench.serving.utilisation import add_utilisation, sampling_utilisation
-from kbench.timing import inductor
 from kbench.timing.case import Case
-from kbench.timing.choose import open_device
-from kbench.timing.device import Device
-from kbench.timing.session import first_call_ms
+from kbench.timing.devices.choose import open_device
+from kbench.timing.devices.device import Device
+from kbench.timing.first_call import first_call
 from kbench.timing.state import preserved_state, settle_allocator
+from kbench.torch_private import map_tensors, recording_compiled_kernels, tensors_in
 from kbench.trace.write import Warmup, write_trace
 from kbench.units import counted, significant, time_text
 
@@ -77,7 +77,7 @@ def benchmark_pipeline(spec: ModelSpec, settings: PipelineSettings) -> Result:
             description=_describe(params),
             metrics=traffic.timings.metrics(model.batch_size) | start_up,
             samples=traffic.timings.samples(),
-            method={"timer": "stream events" if device.is_asynchronous else "wall", "inputs": len(pool)},
+            method={"timer": "stream events" if device.has_streams else "wall", "inputs": len(pool)},
             environment=device.environment(),
         )
         result.metrics |= {"start_up_ms": sum(start_up.values()), "warmup_ms": warmup_ms}
@@ -97,11 +97,11 @@ def input_pool(model: Model, device: Device) -> list[Inputs]:
     input_bytes = sum(tensor.nbytes for tensor in tensors_in(first))
     count = min(max(_POOL_INPUTS, model.distinct_inputs), _POOL_BYTES // max(input_bytes, 1))
     drawn = itertools.chain([first], map(model.inputs, range(1, count)))
-    return [lanes.pinned(inputs) if device.is_asynchronous else inputs for inputs in drawn]
+    return [lanes.pinned(inputs) if device.has_streams else inputs for inputs in drawn]
 
 
 def _with_defaults(settings: PipelineSettings, device: Device) -> PipelineSettings:
-    room = _USUAL_WORKERS if device.is_asynchronous else max(1, usable_cpu_count() // settings.threads)
+    room = _USUAL_WORKERS if not device.runs_kernels_on_host else max(1, usable_cpu_count() // settings.threads)
     workers = settings.num_workers or min(_USUAL_WORKERS, room)
     is_closed_loop = not (settings.rate_per_s or settings.all_at_once)
     concurrency = min(settings.concurrency or pipeline_depth(device, workers), settings.num_iters)
@@ -111,8 +111,8 @@ def _with_defaults(settings: PipelineSettings, device: Device) -> PipelineSettin
 def _compiled(model: Model, device: Device, for_trace: bool) -> tuple[Callable[..., Any], float]:
     """torch.compile is lazy, so its time is that of the first call."""
     compiled, inputs = torch.compile(model.module), model.inputs(0, device.torch_device)
-    with inductor.visible_kernels() if for_trace else contextlib.nullcontext():
-        return compiled, first_call_ms(Case(name="compile", fn=compiled, inputs=[inputs]))
+    with recording_compiled_kernels() if for_trace else contextlib.nullcontext():
+        return compiled, first_call(Case(name="compile", fn=compiled, inputs=[inputs])).time_ms
 
 
 @contextlib.contextmanager
@@ -172,7 +172,7 @@ def _describe(params: dict[str, Any]) -> str:
 
 def _notices(settings: PipelineSettings, device: Device, traffic: Traffic) -> Iterator[Notice]:
     busy_workers = min(settings.num_workers or 1, settings.concurrency or settings.num_iters)
-    if not device.is_asynchronous and busy_workers * settings.threads > usable_cpu_count():
+    if device.runs_kernels_on_host and busy_workers * settings.threads > usable_cpu_count():
         yield Notice(
             "oversubscribed",
             f"{busy_workers * settings.threads} threads share {counted(usable_cpu_count(), 'core')}, so compute "

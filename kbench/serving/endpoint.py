@@ -18,7 +18,7 @@ from kbench.serving.schemas import HttpError, decode_body
 from kbench.serving.tasks import load_task
 from kbench.serving.tasks.task import Work
 from kbench.serving.timings import with_queue
-from kbench.timing.device import Device
+from kbench.timing.devices.device import Device
 
 PRE_PROCESS, POST_PROCESS = "pre_process", "post_process"
 

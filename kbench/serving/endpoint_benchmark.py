@@ -74,10 +74,10 @@ async def kbench_result(endpoint: Endpoint, run: Run, endpoints: Sequence[Endpoi
         params=run.params,
         metrics={**run.timings.metrics(run.rows), "warmup_ms": run.warmup_ms},
         samples=run.timings.samples(),
-        method={"timer": "stream events" if device.is_asynchronous else "wall", "inputs": len(run.pool)},
+        method={"timer": "stream events" if device.has_streams else "wall", "inputs": len(run.pool)},
         environment=(await endpoint.aside(device.environment))[0],
     )
-    if device.is_asynchronous:
+    if device.profiler_slows_later_calls:
         result.method["profiler_attached_earlier"] = run.after_profiler
     if run.output_tokens:
         result.metrics["output_tokens_per_s"] = run.output_tokens / run.timings.duration_s

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kbench.models.model import map_tensors
-from kbench.timing.device import Device
+from kbench.timing.devices.device import Device
+from kbench.torch_private import map_tensors
 
 Step = Callable[[Any], Any]
 
@@ -71,7 +71,7 @@ Lane = HostLane | StreamLane
 
 
 def new_lane(device: Device) -> Lane:
-    return StreamLane(device.torch_device) if device.is_asynchronous else HostLane()
+    return StreamLane(device.torch_device) if device.has_streams else HostLane()
 
 
 def pinned(value: Any) -> Any:

@@ -15,7 +15,7 @@ from kbench.errors import BadInputError, KbenchError, describe
 from kbench.models.model import Inputs
 from kbench.serving import lanes
 from kbench.serving.lanes import Lane, Span, Step
-from kbench.timing.device import Device
+from kbench.timing.devices.device import Device
 
 COPY_IN, COMPUTE, COPY_OUT = "host_to_device", "compute", "device_to_host"
 RANGE_PREFIX = "kbench "
@@ -42,14 +42,14 @@ class Job:
 
 def pipeline_depth(device: Device, num_workers: int) -> int:
     """The number of jobs that keeps every stage busy."""
-    return num_workers + (2 if device.is_asynchronous else 0)
+    return num_workers + (2 if device.has_streams else 0)
 
 
 class Pipeline:
     """On the CPU there is nothing to copy, so the workers serve the queue themselves."""
 
     def __init__(self, predict: Callable[..., Any], device: Device, num_workers: int) -> None:
-        if device.is_asynchronous and num_workers > _MAX_GPU_WORKERS:
+        if device.has_streams and num_workers > _MAX_GPU_WORKERS:
             raise BadInputError(f"num_workers: a GPU has streams for at most {_MAX_GPU_WORKERS} workers")
         self.device, self.num_workers = device, num_workers
         self.depth = pipeline_depth(device, num_workers)
@@ -59,7 +59,7 @@ class Pipeline:
         self._is_closing = False
         self._threads: list[threading.Thread] = []
         self._waiting: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._ready = queue.SimpleQueue[Job | None]() if device.is_asynchronous else self._waiting
+        self._ready = queue.SimpleQueue[Job | None]() if device.has_streams else self._waiting
         self._computed: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._room_on_device = threading.Semaphore(self.depth)
         self._lane_in, self._lane_out = lanes.new_lane(device), lanes.new_lane(device)
@@ -78,7 +78,7 @@ class Pipeline:
             if job.error:
                 raise job.error
             first = first or job
-        if self.device.is_asynchronous:
+        if self.device.has_streams:
             self._spawn(COPY_IN, self._feed)
             self._spawn(COPY_OUT, self._collect)
         assert first
@@ -126,7 +126,7 @@ class Pipeline:
         self._copy_in(job)
         self._compute(job, lane)
         self._finish(job)
-        hand_over = self._computed.put if self.device.is_asynchronous else self._finish
+        hand_over = self._computed.put if self.device.has_streams else self._finish
         while job := self._ready.get():
             self._compute(job, lane)
             hand_over(job)
@@ -137,14 +137,14 @@ class Pipeline:
             self._room_on_device.release()
 
     def _copy_in(self, job: Job) -> None:
-        if self.device.is_asynchronous:
+        if self.device.has_streams:
             self._run(job, COPY_IN, self._lane_in, lambda v: lanes.copied(lanes.pinned(v), self.device.torch_device))
 
     def _compute(self, job: Job, lane: Lane) -> None:
         self._run(job, COMPUTE, lane, lambda inputs: self._predict(*inputs))
 
     def _finish(self, job: Job) -> None:
-        if self.device.is_asynchronous:
+        if self.device.has_streams:
             self._run(job, COPY_OUT, self._lane_out, lambda outputs: lanes.copied(outputs, "cpu"))
         job.done_ns = time.perf_counter_ns()
         job.on_done(job)
@@ -162,7 +162,7 @@ class Pipeline:
             # A worker that ran ahead of its stream would take jobs from idle ones, and hold up their copies back.
             if stage != COPY_IN:
                 span.wait()
-            if stage == (COPY_OUT if self.device.is_asynchronous else COMPUTE):
+            if stage == (COPY_OUT if self.device.has_streams else COMPUTE):
                 job.stages_ms = {name: span.duration_ms() for name, span in job.spans.items()}
         except BaseException as error:  # even sys.exit() in a model must not leave a caller waiting
             job.value = None

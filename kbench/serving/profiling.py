@@ -1,18 +1,16 @@
 """A trace of the running pipeline, with its kernel table and the overlap of copies with compute."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch.autograd.profiler import record_function
 
-from kbench.errors import KbenchError
 from kbench.results.result import Result
 from kbench.serving.pipeline import COMPUTE, COPY_IN, COPY_OUT, RANGE_PREFIX, Pipeline
-from kbench.timing import profiler
-from kbench.timing.device import LostRecordsError
-from kbench.timing.recording import ATTEMPTS
+from kbench.timing.devices.device import Device, LostRecordsError
+from kbench.timing.recording import capture_whole
 from kbench.trace.attribute import Call, cpu_calls, device_calls, launching_operators, union_ns
 from kbench.trace.events import KERNEL, MEMCPY, Event, Trace, by_start
-from kbench.trace.read import parse_trace
 from kbench.trace.summarise import kernel_totals
 from kbench.trace.write import Capture
 
@@ -22,7 +20,9 @@ _STAGE_OF_RANGE = {RANGE_PREFIX + stage: stage for stage in (COPY_IN, COMPUTE, C
 
 def profile_pipeline(pipeline: Pipeline, send: Callable[[], object], count: int, result: Result) -> Capture:
     """Profiles `send`, which makes `count` requests, and adds their kernels to `result`."""
-    content, trace, calls = _whole_capture(pipeline, send, count)
+    run, find_calls = partial(_run, pipeline, send), partial(_stage_calls, pipeline.device, count)
+    recording = capture_whole(pipeline.device, run, find_calls, "leave out --profile", all_threads=True)
+    trace, calls = recording.trace, recording.calls
     computes = [call for call in calls if call.range.name == RANGE_PREFIX + COMPUTE]
     work = [event for call in computes for event in call.work]
     result.kernels = kernel_totals(work, launching_operators(trace, work))
@@ -33,7 +33,7 @@ def profile_pipeline(pipeline: Pipeline, send: Callable[[], object], count: int,
     by_stage: dict[str, list[Call]] = {}
     for call in calls:
         by_stage.setdefault(_STAGE_OF_RANGE[call.range.name], []).append(call)
-    return Capture(content, by_stage)
+    return Capture(recording.content, by_stage)
 
 
 def overlap_pct(copies: Sequence[Event], kernels: Sequence[Event]) -> float:
@@ -41,27 +41,18 @@ def overlap_pct(copies: Sequence[Event], kernels: Sequence[Event]) -> float:
     return 100 * (union_ns(copies) + union_ns(kernels) - union_ns([*copies, *kernels])) / union_ns(copies)
 
 
-def _whole_capture(pipeline: Pipeline, send: Callable[[], object], count: int) -> tuple[bytes, Trace, list[Call]]:
-    device = pipeline.device
-    for attempt in range(ATTEMPTS):
-        content = profiler.capture(device, lambda: _run(pipeline, send, attempt), all_threads=True)  # noqa: B023
-        trace = parse_trace(content, "Kineto's capture")
-        ranges = by_start(event for event in trace.host_ranges if event.name in _STAGE_OF_RANGE)
-        try:
-            if (recorded := sum(event.name == RANGE_PREFIX + COMPUTE for event in ranges)) != count:
-                raise LostRecordsError(f"{recorded:,} of {count:,} requests were recorded")
-            if not device.is_asynchronous:
-                return content, trace, cpu_calls(trace, ranges)
-            # The check for lost records takes calls that follow one another. These overlap, so it gets the whole run.
-            device.calls_in(trace, [event for event in trace.host_ranges if event.name == _RUN_RANGE], [None])
-            return content, trace, device_calls(trace, ranges)
-        except LostRecordsError as error:
-            problem = str(error)
-    raise KbenchError(f"Kineto lost records in {ATTEMPTS} captures running: {problem}; leave out --profile")
+def _stage_calls(device: Device, count: int, trace: Trace) -> list[Call]:
+    ranges = by_start(event for event in trace.host_ranges if event.name in _STAGE_OF_RANGE)
+    if (recorded := sum(event.name == RANGE_PREFIX + COMPUTE for event in ranges)) != count:
+        raise LostRecordsError(f"{recorded:,} of {count:,} requests were recorded")
+    if device.runs_kernels_on_host:
+        return cpu_calls(trace, ranges)
+    # The check for lost records takes calls that follow one another. These overlap, so it gets the whole run.
+    device.calls_in(trace, [event for event in trace.host_ranges if event.name == _RUN_RANGE], [None])
+    return device_calls(trace, ranges)
 
 
-def _run(pipeline: Pipeline, send: Callable[[], object], attempt: int) -> None:
-    pipeline.device.pad_capture(attempt)
+def _run(pipeline: Pipeline, send: Callable[[], object]) -> None:
     pipeline.names_ranges = True
     try:
         with record_function(_RUN_RANGE):
@@ -71,4 +62,3 @@ def _run(pipeline: Pipeline, send: Callable[[], object], attempt: int) -> None:
         raise
     finally:
         pipeline.names_ranges = False
-    pipeline.device.pad_capture(attempt)

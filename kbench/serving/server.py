@@ -13,7 +13,7 @@ from kbench.results.environment import usable_cpu_count
 from kbench.serving.config import ServerConfig
 from kbench.serving.endpoint import Endpoint
 from kbench.serving.routes import create_app
-from kbench.timing.choose import open_device
+from kbench.timing.devices.choose import open_device
 from kbench.timing.state import settle_allocator
 
 _BACKLOG = 2048

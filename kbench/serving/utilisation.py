@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from kbench.results.result import Notice, Result
-from kbench.timing.device import Device
+from kbench.timing.devices.device import Device
 
 _PERIOD_S = 0.1
 _TRUSTED_READINGS = 10  # a reading looks back by up to a second
@@ -16,14 +16,14 @@ _TRUSTED_READINGS = 10  # a reading looks back by up to a second
 def sampling_utilisation(device: Device) -> Iterator[list[float | None]]:
     """NVML's readings while inside. The first comes a period late, since a reading looks back."""
     readings: list[float | None] = []
-    nvml, stop = getattr(device, "nvml", None), threading.Event()
-    if nvml is None:
+    stop = threading.Event()
+    if device.runs_kernels_on_host:
         yield readings
         return
 
     def poll() -> None:
         while not stop.wait(_PERIOD_S):
-            readings.append(nvml.utilisation_pct())
+            readings.append(device.utilisation_pct())
 
     thread = threading.Thread(target=poll, name="utilisation", daemon=True)
     thread.start()
@@ -41,7 +41,7 @@ def add_utilisation(result: Result, device: Device, readings: list[float | None]
         result.samples["gpu_utilisation_pct"] = known
     if readings and not known:
         result.warnings.append(Notice("no_utilisation", "NVML gives no utilisation for this GPU"))
-    elif device.is_asynchronous and len(known) < _TRUSTED_READINGS:
+    elif device.has_streams and len(known) < _TRUSTED_READINGS:
         effect = "partly describes the warmup" if known else "is left out"
         message = f"the run was shorter than NVML's window of up to 1 s, so GPU utilisation {effect}; run for longer"
         result.warnings.append(Notice("short_run", message))

@@ -39,7 +39,7 @@ def measure_all(
     settings:  warmup_ms, warmup_runs, iters, budget_ms, cache, flush_bytes, device, threads,
         cuda_graph, profile and trace, as docs/measure.md describes them
     """
-    known = [field.name for field in dataclasses.fields(Settings)]
+    known = [field.name for field in dataclasses.fields(Settings) if field.name != "names_flags"]
     if unknown := sorted(settings.keys() - known):
         raise BadInputError(
             f"measure has no option {unknown[0]!r}; it has inputs, setup, bytes, flops, params, {', '.join(known)}"

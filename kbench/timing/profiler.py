@@ -1,20 +1,18 @@
 """The one place that touches Kineto."""
 
 import contextlib
-import gc
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-
-import torch
 
 # torch.profiler.profile wraps this class, and imports Inductor on first use, which takes most of a second.
 from torch.autograd.profiler import profile
 
 from kbench.errors import KbenchError
 from kbench.files import redirected
-from kbench.timing.device import Device
+from kbench.timing.devices.device import Device
+from kbench.torch_private import all_threads_config, is_profiler_running
 
 _STDERR = 2
 # The last comes on first use off the main thread, and concerns only profiling started from outside the process.
@@ -27,39 +25,25 @@ def gpu_profiler_attached() -> bool:
     return _gpu_profiler_attached
 
 
-def check_no_other_profiler() -> None:
-    # The first flag is this thread's, and the second the process's.
-    if torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled or _one_is_warming_up():
+def check_no_other_profiler(no_profile_option: str = "") -> None:
+    if is_profiler_running():
+        other_way = f", or pass {no_profile_option} for wall time only" if no_profile_option else ""
         raise KbenchError(
-            "another torch profiler is running, and Kineto allows one at a time: "
-            "measure outside it, or pass profile=False for wall time only"
+            f"another torch profiler is running, and Kineto allows one at a time: measure outside it{other_way}"
         )
-
-
-def _one_is_warming_up() -> bool:
-    """In its warmup steps a scheduled profiler holds Kineto and sets no flag, and would crash after a capture."""
-    if "ProfilerStep" not in torch.autograd.profiler.KinetoStepTracker._step_dict:
-        return False
-    return any(
-        found.current_action == torch.profiler.ProfilerAction.WARMUP
-        and found.profiler
-        and not found.profiler.kineto_results
-        for found in gc.get_referrers(torch.profiler.profile)
-        if type(found) is torch.profiler.profile
-    )
 
 
 def capture(device: Device, work: Callable[[], object], in_detail: bool = False, all_threads: bool = False) -> bytes:
     """Run `work` under Kineto, and return the Chrome trace; `in_detail`, with shapes and allocations."""
     global _gpu_profiler_attached
     check_no_other_profiler()
-    _gpu_profiler_attached |= device.is_asynchronous
+    _gpu_profiler_attached |= device.profiler_slows_later_calls
     profiler = profile(
         use_kineto=True,
-        use_device="cuda" if device.is_asynchronous else None,
+        use_device=device.profiler_activity,
         record_shapes=in_detail,
         profile_memory=in_detail,
-        experimental_config=torch._C._profiler._ExperimentalConfig(profile_all_threads=True) if all_threads else None,
+        experimental_config=all_threads_config() if all_threads else None,
     )
     device.synchronize()
     with _without_kineto_chatter():

@@ -1,16 +1,26 @@
-"""Takes samples in interleaved rounds until they are precise enough."""
+"""Takes samples in interleaved turns until they are precise enough."""
 
 import math
+import sys
 import time
 from collections.abc import Callable, Sequence
 
 from kbench.results.statistics import MIN_SAMPLES_FOR_INTERVAL
-from kbench.timing import calibration, inductor
-from kbench.timing.device import Device
+from kbench.timing.calibration import Calibration
+from kbench.timing.devices.device import Device
+from kbench.timing.native.watch import NativeWork
+from kbench.timing.reading import Reading, read
 from kbench.timing.recording import Block, Recording, record
 from kbench.timing.runner import Runner
 from kbench.timing.settings import Settings
-from kbench.timing.tally import PRECISION_PCT, Tally
+from kbench.timing.tally import Tally
+from kbench.timing.threads import unrelated_threads
+from kbench.trace.attribute import Call
+from kbench.units import percent_text
+
+PRECISE_PCT = 1.0
+USABLE_PCT = 5.0  # while an interval is wider, sampling goes on past the budget
+_MOST_BUDGETS = 4
 
 # A block is the calls that one case makes in its turn.
 _BLOCK_US = 8_000
@@ -18,129 +28,174 @@ _ROTATING_BLOCK_US = 50_000  # rotating inputs need a long lead-in, which a long
 _ROTATING_BLOCK_CALLS = 34
 _MOST_BLOCK_CALLS = 200
 _LEAST_TURNS = 3
-_GPU_TURNS_A_CAPTURE = 10
-_NEGLIGIBLE_RECORDING_SHARE = 0.01
-_TYPICAL_EVENT_COST_NS = 200
+_MOST_TURNS_PER_CAPTURE = 10
+
+# Reading an event takes many times as long as running a small operator. A call with more events than this is
+# profiled only until it has given the second number of events, and after that is timed by the clock alone.
+_HEAVY_CALL_EVENTS = 10_000
+_HEAVY_CASE_EVENTS = 60_000
 
 
 class Sampler:
     def __init__(self, runners: Sequence[Runner], device: Device, settings: Settings) -> None:
         self.tallies = {runner: Tally() for runner in runners}
-        self.recordings: list[Recording] = []  # kept only for a trace
+        self.recordings: list[Recording[dict[Runner, list[Call]]]] = []  # kept only for a trace
         self.captures = 0
         self.retries = 0
         self.throttling: str | None = None
         self.clocks_mhz: list[int] = []
         self.stopped_by = ""
+        self.ignored_threads: set[int | str] = set()
         self._device = device
         self._settings = settings
         self._block_size = {runner: _block_size(runner) for runner in runners}
-        self._calibrator = Runner(calibration.calibration_case(), device)
         self._budget_s = settings.budget_ms / 1e3 * len(runners)
+        self._native_names = NativeWork.joined(runner.native_work for runner in runners).event_names
+        self._calibration: Calibration | None = None
+        self._captures_at_last_wall_turn = -1
 
     def run(self) -> None:
+        if self._settings.profile and self._device.runs_kernels_on_host:
+            self._calibration = Calibration(self._device, with_native_calls=bool(self._native_names))
+            self.ignored_threads = unrelated_threads(self._device, list(self.tallies))
         self._device.throttling()  # forgets what came before
         if not self._settings.profile:
             self._repeat(self._wall_turn, self._budget_s)
-        elif self._device.is_asynchronous:
-            # All wall times come first, because launches stay slower once the profiler has attached.
+        elif self._device.profiler_slows_later_calls:
             self._repeat(self._wall_turn, self._budget_s / 2)
-            self._repeat(self._gpu_capture, self._budget_s / 2)
+            self._repeat(self._profiled_turns, self._budget_s / 2)
         else:
-            # Wall and kernel times alternate, so that a noisy neighbour slows both alike.
-            self._repeat(self._cpu_turn, self._budget_s)
+            self._repeat(self._alternating_turn, self._budget_s)
+
+    def reading(self, runner: Runner) -> Reading:
+        return read(self.tallies[runner], self._device.runs_kernels_on_host)
 
     def _repeat(self, step: Callable[[], None], budget_s: float) -> None:
-        deadline_s = time.monotonic() + budget_s
-        while True:
-            start_s = time.monotonic()
-            step()
-            next_end_s = 2 * time.monotonic() - start_s
-            if reason := self._reason_to_stop(out_of_time=next_end_s > deadline_s):
-                self.stopped_by = reason
-                return
+        start_s = time.monotonic()
+        self.stopped_by = ""
+        try:
+            while not self.stopped_by:
+                step_start_s = time.monotonic()
+                step()
+                next_end_s = 2 * time.monotonic() - step_start_s - start_s
+                self.stopped_by = self._reason_to_stop(next_end_s, budget_s)
+        finally:
+            if time.monotonic() - start_s > budget_s / 2:
+                _show_progress("")
 
-    def _reason_to_stop(self, out_of_time: bool) -> str | None:
-        counts = {runner: len(t.kernel_us if self.captures else t.wall_us) for runner, t in self.tallies.items()}
+    def _reason_to_stop(self, next_end_s: float, budget_s: float) -> str:
+        """Empty if there is none. `next_end_s` is the time that will have gone after one more step."""
+        counts = {runner: self._sample_count(runner) for runner in self.tallies}
         if self._settings.iters:
-            return "fixed count" if min(counts.values()) >= self._settings.iters else None
-        if all(
+            return "fixed count" if min(counts.values()) >= self._settings.iters else ""
+        if min(counts.values()) < MIN_SAMPLES_FOR_INTERVAL:
+            return ""
+        widest_pct = max(self.reading(runner).interval_pct or 0.0 for runner in self.tallies)
+        has_turns_enough = all(
             count >= max(_LEAST_TURNS * self._block_size[runner], len(runner.case.inputs))
             for runner, count in counts.items()
-        ) and all(tally.is_precise() for tally in self.tallies.values()):
-            return f"within {PRECISION_PCT:g}%"
-        return "time budget" if out_of_time and min(counts.values()) >= MIN_SAMPLES_FOR_INTERVAL else None
+        )
+        if has_turns_enough and widest_pct <= PRECISE_PCT:
+            return f"within {PRECISE_PCT:g}%"
+        if next_end_s <= budget_s:
+            return ""
+        if widest_pct <= USABLE_PCT or next_end_s > _MOST_BUDGETS * budget_s:
+            return "time budget"
+        _show_progress(f"the median is known only to {percent_text(widest_pct)} after {min(counts.values()):,} calls")
+        return ""
 
-    def _blocks(self, done: Callable[[Tally], list[float]], turns: int = 1) -> list[Block]:
-        """The next blocks of each case in turn, after the samples that are `done`."""
-        blocks = []
-        for turn in range(turns):
-            for runner, tally in self.tallies.items():
-                size = self._block_size[runner]
-                first = len(done(tally)) + turn * size
-                if self._settings.iters:
-                    size = min(size, self._settings.iters - first)
-                if size > 0:
-                    blocks.append(Block(runner, first, size))
-        return blocks
+    def _sample_count(self, runner: Runner) -> int:
+        tally = self.tallies[runner]
+        if self.captures and self._is_still_profiled(runner):
+            return len(tally.profiled)
+        return len(tally.wall_us)
+
+    def _is_still_profiled(self, runner: Runner) -> bool:
+        tally = self.tallies[runner]
+        is_heavy = tally.events_per_call > _HEAVY_CALL_EVENTS
+        return not is_heavy or tally.events_per_call * (len(tally.profiled) + 1) <= _HEAVY_CASE_EVENTS
+
+    def _is_timed_under_the_profiler(self, runner: Runner) -> bool:
+        """Recording adds next to nothing to a long call, so one call can give both of its times."""
+        is_profiled = self._calibration is not None and self._is_still_profiled(runner)
+        return is_profiled and runner.is_long and not self._settings.iters
+
+    def _block(self, runner: Runner, first: int, size: int) -> list[Block]:
+        if self._settings.iters:
+            size = min(size, self._settings.iters - first)
+        return [Block(runner, first, size)] if size > 0 else []
 
     def _wall_turn(self) -> None:
-        for runner, first, size, _ in self._blocks(lambda tally: tally.wall_us):
-            runner.lead_in(first)
-            self.tallies[runner].wall_us += runner.wall_times_us(first, size)
+        # With no capture and no other case between them, one block leads straight into the next.
+        is_unbroken = len(self.tallies) == 1 and self.captures == self._captures_at_last_wall_turn
+        self._captures_at_last_wall_turn = self.captures
+        for runner, tally in self.tallies.items():
+            if not self._is_timed_under_the_profiler(runner):
+                for block in self._block(runner, len(tally.wall_us), self._block_size[runner]):
+                    if not is_unbroken or runner.call_us < _BLOCK_US:
+                        runner.lead_in(block.first)
+                    tally.wall_us += runner.wall_times_us(block.first, block.size)
         # Asked straight after work: an idle GPU shows no limit and a low clock.
         self.throttling = self._device.throttling() or self.throttling
         if clock_mhz := self._device.clock_mhz():
             self.clocks_mhz.append(clock_mhz)
 
-    def _gpu_capture(self) -> None:
+    def _profiled_turns(self) -> None:
+        """Several turns share a capture, since a GPU's profiler loses more records with each one."""
         longest_turn_us = max(runner.call_us * size for runner, size in self._block_size.items())
-        turns = max(_LEAST_TURNS, min(_GPU_TURNS_A_CAPTURE, round(self._budget_s * 1e6 / longest_turn_us)))
-        self._keep(self._record(self._blocks(lambda tally: tally.kernel_us, turns)), event_cost_ns=None)
-
-    def _cpu_turn(self) -> None:
-        self._wall_turn()
+        turns = max(_LEAST_TURNS, min(_MOST_TURNS_PER_CAPTURE, round(self._budget_s * 1e6 / longest_turn_us)))
         blocks = [
-            *self._blocks(lambda tally: tally.kernel_us),
-            Block(self._calibrator, 0, calibration.CALLS, calibration.RANGE_NAME),
+            block
+            for turn in range(turns)
+            for runner, size in self._block_size.items()
+            for block in self._block(runner, len(self.tallies[runner].profiled) + turn * size, size)
         ]
-        self._calibrator.warm(0, 2)
-        self._calibrator.lead_in(0)
-        calibration_wall_us = self._calibrator.wall_times_us(0, calibration.CALLS)
-        recording = self._record(blocks)
-        if self.captures == 1 and self._recording_cost_matters(recording):
-            # The first capture takes fresh memory for its events, and the page faults can triple their cost.
-            recording = self._record(blocks)
-        calibration_calls = recording.calls.pop(self._calibrator)
-        self._keep(recording, calibration.event_cost_ns(calibration_wall_us, calibration_calls))
+        for runner, calls in self._record(blocks).calls.items():
+            self.tallies[runner].add_calls(calls)
 
-    def _recording_cost_matters(self, recording: Recording) -> bool:
-        return any(
-            sum(calls[0].nested_counts) * _TYPICAL_EVENT_COST_NS > _NEGLIGIBLE_RECORDING_SHARE * calls[0].busy_ns
-            for runner, calls in recording.calls.items()
-            if runner is not self._calibrator
-        )
+    def _alternating_turn(self) -> None:
+        """Wall and kernel times alternate, so that a noisy neighbour slows both alike."""
+        assert self._calibration
+        self._wall_turn()
+        blocks = []
+        for runner in filter(self._is_still_profiled, self.tallies):
+            tally = self.tallies[runner]
+            may_be_heavy = runner.call_us > _BLOCK_US and not 0 < tally.events_per_call <= _HEAVY_CALL_EVENTS
+            blocks += self._block(runner, len(tally.profiled), 1 if may_be_heavy else self._block_size[runner])
+        if not blocks:
+            return
+        recording = self._record(blocks + self._calibration.blocks())
+        costs = self._calibration.take_costs(recording.calls, recording.trace)
+        cost_of = costs.in_trace(recording.trace, self._native_names)
+        for runner, calls in recording.calls.items():
+            tally, call_costs = self.tallies[runner], [cost_of(call) for call in calls]
+            gives_wall_time = self._is_timed_under_the_profiler(runner)
+            tally.add_calls(calls, call_costs)
+            tally.event_cost_ns, tally.events_per_call = costs.event_ns, max(cost.events for cost in call_costs)
+            if gives_wall_time:
+                tally.wall_us += [(call.duration_ns - call.cost_ns) / 1e3 for call in tally.profiled[-len(calls) :]]
 
-    def _record(self, blocks: Sequence[Block]) -> Recording:
-        recording = record(self._device, blocks)
+    def _record(self, blocks: Sequence[Block]) -> Recording[dict[Runner, list[Call]]]:
+        recording = record(self._device, blocks, f"pass {self._settings.option('profile')}", self.ignored_threads)
         self.captures += 1 + recording.retries
         self.retries += recording.retries
-        return recording
-
-    def _keep(self, recording: Recording, event_cost_ns: float | None) -> None:
-        for runner, calls in recording.calls.items():
-            tally = self.tallies[runner]
-            if not tally.kernel_us and not self._device.is_asynchronous:
-                tally.has_hidden_kernels = inductor.may_hide_kernels(recording.trace, calls)
-            tally.add_calls(calls, event_cost_ns)
         if self._settings.trace is not None:
             self.recordings.append(recording)
+        return recording
 
 
 def _block_size(runner: Runner) -> int:
+    if runner.is_long:
+        return 1
     start_s = time.perf_counter()
     runner.prepare()
     cost_us = runner.call_us + (time.perf_counter() - start_s) * 1e6
     rotation = min(len(runner.case.inputs), _ROTATING_BLOCK_CALLS, _ROTATING_BLOCK_US / cost_us)
     calls = max(_BLOCK_US / cost_us, rotation, 2)
     return min(math.ceil(calls), _MOST_BLOCK_CALLS)
+
+
+def _show_progress(text: str) -> None:
+    """One line that rewrites itself, on a terminal only."""
+    if sys.stderr is not None and sys.stderr.isatty():
+        print(f"\r\x1b[K{text and 'still sampling: '}{text}", end="", file=sys.stderr, flush=True)

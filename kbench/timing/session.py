@@ -1,7 +1,7 @@
 """A measurement from start to end: first call, warmup, samples, results and trace."""
 
 import dataclasses
-import time
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -10,21 +10,23 @@ from kbench.errors import KbenchError
 from kbench.report.results import row_labels
 from kbench.results.result import TRACE_NOT_WRITTEN, Notice, Params, Result
 from kbench.results.statistics import median
-from kbench.timing import graphs, inductor, notices, profiler
+from kbench.timing import notices, profiler
 from kbench.timing.case import Case
-from kbench.timing.choose import open_device
-from kbench.timing.device import Device
+from kbench.timing.devices import graphs
+from kbench.timing.devices.choose import open_device
+from kbench.timing.devices.device import Device
+from kbench.timing.first_call import FirstCall, finite_outputs, first_call
+from kbench.timing.native.debuggers import with_events_on
+from kbench.timing.reading import Reading
 from kbench.timing.runner import Runner, cache_flusher
 from kbench.timing.sampling import Sampler
 from kbench.timing.settings import Settings
 from kbench.timing.state import preserved_state, settle_allocator
 from kbench.timing.summary import summarise
-from kbench.timing.tally import Tally
 from kbench.timing.warmup import WarmupLog, warm_up
+from kbench.torch_private import tensors_in
 from kbench.trace.write import Capture, Warmup, write_trace
 from kbench.units import bytes_text
-
-_CPU_ATTEMPTS = 3
 
 
 @dataclasses.dataclass
@@ -33,12 +35,9 @@ class Measured:
 
     result: Result
     runner: Runner
+    reading: Reading
     warmup: WarmupLog
     sampler: Sampler
-
-    @property
-    def tally(self) -> Tally:
-        return self.sampler.tallies[self.runner]
 
 
 def measure_cases(cases: Sequence[Case], settings: Settings) -> list[Result]:
@@ -49,23 +48,25 @@ def measure_cases(cases: Sequence[Case], settings: Settings) -> list[Result]:
 
 def run_cases(cases: Sequence[Case], settings: Settings) -> list[Measured]:
     """Measure `cases` in turns. The caller may add to the results, then passes them to `export_trace`."""
-    if settings.profile:
-        profiler.check_no_other_profiler()
+    if not settings.profile:
+        return _run_cases(cases, settings)
+    profiler.check_no_other_profiler(settings.option("profile"))
+    return with_events_on(functools.partial(_run_cases, cases, settings))
+
+
+def _run_cases(cases: Sequence[Case], settings: Settings) -> list[Measured]:
     settle_allocator()
     named_device = open_device(settings.device) if settings.device else None
-    with preserved_state(settings.threads), inductor.visible_kernels():
-        first_calls_ms = [first_call_ms(case) for case in cases]
+    with preserved_state(settings.threads):
+        begun = [(case, first_call(case)) for case in cases]
         device = named_device or _device_in_use(cases)
-        measured = _measure_on(device, cases, settings)
-        if not named_device and device.is_asynchronous and not settings.cuda_graph:
+        measured = _measure_on(device, begun, settings)
+        if not named_device and not device.runs_kernels_on_host and not settings.cuda_graph:
             # CUDA is in use in this process, but a case that launched nothing is CPU code.
             on_cpu = [number for number, entry in enumerate(measured) if _launched_nothing(entry)]
-            if on_cpu:
-                again = _measure_on(open_device("cpu"), [cases[number] for number in on_cpu], settings)
-                for number, entry in zip(on_cpu, again, strict=True):
-                    measured[number] = entry
-    for entry, time_ms in zip(measured, first_calls_ms, strict=True):
-        entry.result.metrics["first_call_ms"] = time_ms
+            again = _measure_on(open_device("cpu"), [begun[number] for number in on_cpu], settings) if on_cpu else []
+            for number, entry in zip(on_cpu, again, strict=True):
+                measured[number] = entry
     return measured
 
 
@@ -89,63 +90,63 @@ def export_trace(measured: Sequence[Measured], settings: Settings) -> None:
             )
 
 
-def first_call_ms(case: Case) -> float:
-    """One call, to take compilation and lazy set-up out of the way."""
-    if case.setup:
-        case.setup()
-    _wait_for_gpu()
-    start_s = time.perf_counter()
-    case.fn(*case.inputs[0])
-    _wait_for_gpu()
-    return (time.perf_counter() - start_s) * 1e3
-
-
-def _wait_for_gpu() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-
-
 def _device_in_use(cases: Sequence[Case]) -> Device:
     if not torch.cuda.is_initialized():
         return open_device("cpu")
-    arguments = (argument for case in cases for argument in case.inputs[0])
-    return open_device(next((a.device for a in arguments if isinstance(a, torch.Tensor) and a.is_cuda), "cuda"))
+    tensors = tensors_in([case.inputs[0] for case in cases])
+    return open_device(next((tensor.device for tensor in tensors if tensor.is_cuda), "cuda"))
 
 
 def _launched_nothing(entry: Measured) -> bool:
-    return bool(entry.tally.kernel_us) and not entry.tally.kernels
+    calls = entry.reading.tally.profiled
+    return bool(calls) and not any(call.busy_ns for call in calls)
 
 
-def _measure_on(device: Device, cases: Sequence[Case], settings: Settings) -> list[Measured]:
-    if settings.cuda_graph:
-        cases = [graphs.as_graph_replays(case, device) for case in cases]
+def _measure_on(device: Device, begun: Sequence[tuple[Case, FirstCall]], settings: Settings) -> list[Measured]:
     flush_bytes = (settings.flush_bytes or device.flush_bytes) if settings.cache == "cold" else 0
     flush = cache_flusher(device, flush_bytes) if flush_bytes else None
     method = _method(device, settings, flush_bytes)
-    runners = [Runner(case, device, flush) for case in cases]
-    warmups = [warm_up(runner, settings) for runner in runners]
-    for _ in range(1 if device.is_asynchronous else _CPU_ATTEMPTS):
-        sampler = Sampler(runners, device, settings)
-        sampler.run()
-        # A burst of outside load does this by chance; what the profiler does to a call, it does each time.
-        if not any(tally.kernel_exceeds_wall for tally in sampler.tallies.values()):
-            break
+    runners, warmups = [], []
+    for case, first in begun:
+        timed = graphs.as_graph_replays(case, first.backups, device, settings) if settings.cuda_graph else case
+        runners.append(Runner(timed, device, flush, first.backups))
+        warmups.append(warm_up(runners[-1], settings, first.time_ms))
+    sampler = Sampler(runners, device, settings)
+    sampler.run()
     method |= {"stopped_by": sampler.stopped_by, "captures": sampler.captures, "retries": sampler.retries}
     if sampler.clocks_mhz:
         method["clock_mhz"] = median(sampler.clocks_mhz)
-    shared_notices = [notices.throttling(sampler.throttling), settings.cuda_graph and graphs.old_cuda_notice()]
+    shared_notices = [notices.throttling(sampler.throttling), graphs.old_cuda_notice() if settings.cuda_graph else None]
     environment = device.environment()
 
     measured = []
-    for runner, warmup in zip(runners, warmups, strict=True):
-        tally = sampler.tallies[runner]
-        withheld = notices.why_no_kernel_time(tally, device) if settings.profile else None
-        result = summarise(runner.case, device, tally, warmup, withheld)
-        result.method = method | result.method | {"inputs": len(runner.case.inputs)}
-        result.warnings += [notice for notice in shared_notices if notice]
+    for (case, first), runner, warmup in zip(begun, runners, warmups, strict=True):
+        reading = sampler.reading(runner)
+        if _is_still_finite(case, first, runner):
+            result = summarise(case, reading, warmup)
+            result.metrics["first_call_ms"] = first.time_ms
+            result.warnings = notices.notices_on(reading, device, settings) + list(filter(None, shared_notices))
+        else:
+            result = Result(name=case.name, params=case.params, description=case.description)
+            result.error, result.warnings = notices.NOT_FINITE.message, [notices.NOT_FINITE]
+        result.method = method | result.method | {"inputs": len(case.inputs)}
         result.environment = environment
-        measured.append(Measured(result, runner, warmup, sampler))
+        measured.append(Measured(result, runner, reading, warmup, sampler))
     return measured
+
+
+def _is_still_finite(case: Case, first: FirstCall, runner: Runner) -> bool:
+    """Infinities and NaNs take other paths through a kernel, at other speeds."""
+    if not first.finite_outputs:
+        return True
+    finite_now = runner.last_finite_outputs
+    if finite_now is None:
+        if case.setup:
+            case.setup()
+        finite_now = finite_outputs(case.fn(*case.inputs[0]))
+        if first.backups:
+            first.backups.restore(0)
+    return first.finite_outputs <= finite_now
 
 
 def _method(device: Device, settings: Settings, flush_bytes: int) -> Params:
@@ -154,8 +155,9 @@ def _method(device: Device, settings: Settings, flush_bytes: int) -> Params:
         "cache": settings.cache,
         "cache_state": _cache_state(flush_bytes, device),
     }
-    if device.is_asynchronous:
+    if device.has_graphs:
         method["cuda_graph"] = settings.cuda_graph
+    if device.profiler_slows_later_calls:
         method["profiler_attached_earlier"] = profiler.gpu_profiler_attached()
     return method
 

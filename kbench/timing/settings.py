@@ -28,6 +28,7 @@ class Settings:
     cuda_graph: bool = False
     profile: bool = True
     trace: PathLike | None = None
+    names_flags: bool = False  # messages name the command line's flags, and not these options
 
     def __post_init__(self) -> None:
         check_number("warmup_ms", self.warmup_ms, Real, least=0)
@@ -44,6 +45,12 @@ class Settings:
             if not self.profile:
                 raise BadInputError("trace needs the profiler, which profile=False turns off")
             check_writable(self.trace, "trace")
+
+    def option(self, name: str) -> str:
+        """What the user types to change the setting `name`, for a message."""
+        switches = {"profile": ("profile=False", "--no-profile"), "cuda_graph": ("cuda_graph=True", "--cuda-graph")}
+        in_python, as_flag = switches.get(name, (name, "--" + name.replace("_", "-")))
+        return as_flag if self.names_flags else in_python
 
     def on(self, device: object) -> "Settings":
         return replace(self, device=str(device))

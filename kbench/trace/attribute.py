@@ -12,9 +12,11 @@ import msgspec
 
 from kbench.trace.events import OPERATOR, Event, Trace, by_start
 
-# A dispatcher operator, or a kernel that Inductor generated. Other events of their category, such as
-# "Torch-Compiled Region" or an autograd.Function, are wrappers that hold Python.
-_OPERATOR_NAME = re.compile(r"\w+::[\w.]+|(graph_\d+_)?(cpp|triton)_\w+")
+# A dispatcher operator, a C++ autograd node, or a kernel that Inductor generated: each counts whole. Other events of
+# their category, such as "Torch-Compiled Region" or an autograd.Function, count only if they hold no event.
+_OPERATOR_NAME = re.compile(r"\w+::[\w.]+|(graph_\d+_)?(cpp|triton)_\w+|torch::autograd::CppNode<.*>")
+# torch.compile records these round its own guards and bytecode.
+_BOOKKEEPING = frozenset(("TorchDynamo Cache Lookup", "Pregraph bytecode", "AOTDispatcher Runtime Wrapper Prologue"))
 
 
 @dataclass
@@ -24,7 +26,6 @@ class Call:
     range: Event
     work: list[Event] = field(default_factory=list)
     api_calls: list[Event] = field(default_factory=list)
-    nested_counts: list[int] = field(default_factory=list)  # on the CPU: events inside each of `work`
 
     @property
     def busy_ns(self) -> int:
@@ -39,15 +40,11 @@ class Call:
         return span_ns(self.work)
 
     def in_launch_order(self) -> list[Event]:
-        return sorted(self.work, key=lambda event: (event.correlation or 0, event.start_ns))
+        return sorted(self.work, key=launch_order)
 
-    def less_recording_cost(self, event_cost_ns: float) -> "Call":
-        """This call with each CPU operator shortened by what recording the events inside it cost."""
-        work = [
-            msgspec.structs.replace(event, end_ns=max(event.start_ns, event.end_ns - round(nested * event_cost_ns)))
-            for event, nested in zip(self.work, self.nested_counts, strict=True)
-        ]
-        return Call(self.range, work, self.api_calls, self.nested_counts)
+
+def launch_order(event: Event) -> tuple[int, int]:
+    return event.correlation or 0, event.start_ns
 
 
 class RangeIndex:
@@ -91,19 +88,17 @@ def device_calls(trace: Trace, ranges: Iterable[Event]) -> list[Call]:
 
 
 def cpu_calls(trace: Trace, ranges: Iterable[Event]) -> list[Call]:
-    """On the CPU, a call's work is its outermost operators."""
-    operators, nested_counts = outermost_operators(trace)
-    return operator_calls(operators, ranges, nested_counts)
+    return host_calls(host_kernels(trace), ranges)
 
 
-def operator_calls(
-    operators: Sequence[Event], ranges: Iterable[Event], nested_counts: Sequence[int] = ()
-) -> list[Call]:
+def host_calls(kernels: Iterable[Event], ranges: Iterable[Event]) -> list[Call]:
+    """Each kernel belongs to the range in which it began. On another thread, it counts until that range ends."""
     calls, index = _empty_calls(ranges)
-    for operator, nested_count in zip(operators, nested_counts or [0] * len(operators), strict=True):
-        if (number := index.number_of(operator)) is not None:
-            calls[number].work.append(operator)
-            calls[number].nested_counts.append(nested_count)
+    for kernel in kernels:
+        if (number := index.number_of(kernel)) is not None:
+            call = calls[number]
+            is_left_running = kernel.tid != call.range.tid and kernel.end_ns > call.range.end_ns
+            call.work.append(msgspec.structs.replace(kernel, end_ns=call.range.end_ns) if is_left_running else kernel)
     return calls
 
 
@@ -111,7 +106,7 @@ def launching_operators(trace: Trace, work: Sequence[Event]) -> dict[int, Event]
     """By the position of each piece of `work`, the outermost operator behind it. A CPU operator is its own."""
     if not trace.device_work:
         return {operator.position: operator for operator in work}
-    operators = outermost_operators(trace)[0]
+    operators = [kernel for kernel in host_kernels(trace) if is_operator_name(kernel.name)]
     index = RangeIndex(operators, any_thread=False)
     launch_of = {api_call.correlation: api_call for api_call in trace.api_calls}
     operator_of = {}
@@ -122,20 +117,24 @@ def launching_operators(trace: Trace, work: Sequence[Event]) -> dict[int, Event]
     return operator_of
 
 
-def outermost_operators(trace: Trace) -> tuple[list[Event], list[int]]:
-    """The operators that no other operator holds, in order, and the number of events inside each."""
-    operators: list[Event] = []
-    nested_counts: list[int] = []
-    open_on_thread: dict[int | str, tuple[int, int]] = {}
+def host_kernels(trace: Trace) -> list[Event]:
+    """The CPU's kernels, in order: the outermost operators, and any other event that has none inside it."""
+    kernels: list[Event] = []
+    operator_end_ns: dict[int | str, int] = {}  # by thread
+    latest_other: dict[int | str, Event] = {}
+    wrappers = set()
     for event in by_start(trace.host_ranges):
-        end_ns, number = open_on_thread.get(event.tid, (-1, 0))
-        if event.start_ns < end_ns:
-            nested_counts[number] += 1
-        elif event.cat == OPERATOR and is_operator_name(event.name):
-            open_on_thread[event.tid] = event.end_ns, len(operators)
-            operators.append(event)
-            nested_counts.append(0)
-    return operators, nested_counts
+        if event.start_ns < operator_end_ns.get(event.tid, -1):
+            continue
+        if (other := latest_other.pop(event.tid, None)) and event.start_ns < other.end_ns:
+            wrappers.add(other.position)
+        if event.cat == OPERATOR and event.name not in _BOOKKEEPING:
+            kernels.append(event)
+            if is_operator_name(event.name):
+                operator_end_ns[event.tid] = event.end_ns
+            else:
+                latest_other[event.tid] = event
+    return [kernel for kernel in kernels if kernel.position not in wrappers]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -161,11 +160,16 @@ def span_ns(events: Sequence[Event]) -> int:
     return max(map(attrgetter("end_ns"), events), default=0) - min(map(attrgetter("start_ns"), events), default=0)
 
 
-def _empty_calls(ranges: Iterable[Event]) -> tuple[list[Call], RangeIndex]:
+def outermost_ranges(ranges: Iterable[Event]) -> list[Event]:
     outermost = []
     end_on_thread: dict[int | str, int] = {}
     for event in by_start(ranges):
         if event.end_ns > end_on_thread.get(event.tid, -1):
             outermost.append(event)
             end_on_thread[event.tid] = event.end_ns
+    return outermost
+
+
+def _empty_calls(ranges: Iterable[Event]) -> tuple[list[Call], RangeIndex]:
+    outermost = outermost_ranges(ranges)
     return [Call(event) for event in outermost], RangeIndex(outermost)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from kbench.errors import BadInputError
 from kbench.files import PathLike
-from kbench.results.kernel_names import short_kernel_name
 from kbench.results.environment import Environment
+from kbench.results.kernel_names import short_kernel_name
 from kbench.results.result import Notice, Params, Result
 from kbench.results.statistics import median
 from kbench.tables import plain
@@ -43,7 +43,7 @@ def survey(
             f"{path} has {launches:,} kernel launches and no kernels: CUPTI failed, or was collecting counters "
             "instead; record it again with the profiler's default CUDA activity"
         )
-    all_work = trace.device_work if on_gpu else attribute.outermost_operators(trace)[0]
+    all_work = trace.device_work if on_gpu else attribute.host_kernels(trace)
     if not all_work:
         raise BadInputError(f"{path} holds no kernels and no torch operators: it is not a Kineto trace, or nothing ran")
     work = all_work
@@ -63,7 +63,7 @@ def survey(
         if on_gpu:
             calls = attribute.device_calls(chosen, ranges)
         else:
-            calls = attribute.operator_calls(
+            calls = attribute.host_calls(
                 _operators_inside(trace, ranges, kernel_pattern) if range_name else work, ranges
             )
         if range_name and not any(call.work for call in calls):
@@ -110,13 +110,14 @@ def _call_ranges(trace: Trace, range_name: str | None, path: PathLike) -> dict[s
 
 def _operators_inside(trace: Trace, ranges: Sequence[Event], pattern: re.Pattern[str] | None) -> list[Event]:
     """The outermost within `ranges`, which may themselves lie inside an operator."""
-    index = attribute.RangeIndex(ranges := [call.range for call in attribute.operator_calls([], ranges)])
+    ranges = attribute.outermost_ranges(ranges)
+    index = attribute.RangeIndex(ranges)
     inside = [
         event
         for event in trace.host_ranges
         if (number := index.number_of(event)) is not None and event.end_ns <= ranges[number].end_ns
     ]
-    operators = attribute.outermost_operators(Trace(host_ranges=inside))[0]
+    operators = attribute.host_kernels(Trace(host_ranges=inside))
     return [operator for operator in operators if not pattern or pattern.search(operator.name)]
 
 

@@ -11,12 +11,13 @@ from kbench.files import PathLike, write_whole
 from kbench.results.files import encode_results
 from kbench.results.result import Result
 from kbench.trace.attribute import Call
-from kbench.trace.events import ANNOTATION, API_CALL, CATEGORIES, KERNEL, MEMCPY, MEMSET, OWN_CALL_PREFIX
+from kbench.trace.events import ANNOTATION, API_CALL, CATEGORIES, KERNEL, MEMCPY, MEMSET, OPERATOR, OWN_CALL_PREFIX
 from kbench.trace.read import decode_json
 
 Json = dict[str, Any]
 _DEVICE_WORK = (KERNEL, MEMCPY, MEMSET)
 _KEPT_HEADER_KEYS = ("schemaVersion", "deviceProperties", "displayTimeUnit")  # not the host name or a path
+_OWN_RANGES = (OWN_CALL_PREFIX, "kbench ")
 _FIRST_EXTRA_LANE_TID = 1 << 30
 
 
@@ -50,6 +51,8 @@ def write_trace(
         _mark_calls(events, capture, call_counts)
         shift_ns = document.get("baseTimeNanoseconds", 0) - origin_unix_ns
         for event in events:
+            if event.get("name", "").startswith(_OWN_RANGES) and event.get("cat") == OPERATOR:
+                event["cat"] = ANNOTATION  # Kineto files a light range among the operators
             if event["ph"] == "M":
                 metadata[event["name"], event["pid"], event.get("tid")] = {**event, "ts": 0}
             elif event["ph"] == "X" and event.get("cat") != "Trace":

@@ -143,9 +143,10 @@ def test_no_profile_gives_wall_time_only(results):
     assert {"kernel_time_us", "bandwidth_gb_s", "wall_time_us"} & result["metrics"].keys() == {"wall_time_us"}
 
 
-def test_own_kernel_is_timed_as_an_operator(results):
+def test_own_kernel_shows_its_native_calls(results):
     [result] = results(f"{SPEC} --weights-precision fp32 --backend", f"{ROOT}/examples/own_kernel.py:numpy_sum")
-    assert [kernel["name"].partition("::")[2] for kernel in result["kernels"]] == ["numpy_sum"]
+    assert {"numpy::add.reduce", "aten::to"} < {kernel["name"] for kernel in result["kernels"]}
+    assert result["metrics"]["overhead_pct"] < 20
     assert str(ROOT) not in json.dumps(result)
 
 

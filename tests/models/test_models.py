@@ -13,7 +13,7 @@ from kbench.models.load import load_model
 from kbench.models.roofline import Roofs, labelled_kernels
 from kbench.models.spec import ModelSpec
 from kbench.timing.case import Case
-from kbench.timing.cpu import Cpu
+from kbench.timing.devices.cpu import Cpu
 from kbench.timing.tally import Tally
 from kbench.trace.attribute import Call
 from tests.trace.build import kernel, trace_of

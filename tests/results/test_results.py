@@ -11,10 +11,10 @@ import kbench
 from kbench import units
 from kbench.files import check_writable, write_whole
 from kbench.report.kernels import kernel_table
-from kbench.results.kernel_names import short_kernel_name
 from kbench.report.results import render
 from kbench.results import statistics
 from kbench.results.environment import Environment, current_environment
+from kbench.results.kernel_names import short_kernel_name
 from kbench.results.result import Kernel, Notice, Result
 
 

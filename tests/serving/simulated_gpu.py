@@ -3,24 +3,23 @@
 import contextlib
 import threading
 import time
-import types
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from kbench.models.model import map_tensors
 from kbench.serving import lanes
-from kbench.timing.cpu import Cpu
+from kbench.timing.devices.cpu import Cpu
+from kbench.torch_private import map_tensors
 
 
 class SimulatedGpu(Cpu):
-    is_asynchronous = True
+    runs_kernels_on_host = False
+    has_streams = True
 
     def __init__(self, monkeypatch, copy_s=0.0):
         super().__init__()
         self.copy_s, self.is_broken = copy_s, False
         self.streams, self.log, self.recorded_on = [], [], []
-        self.nvml = types.SimpleNamespace(utilisation_pct=lambda: 40)
         self._current = threading.local()
         monkeypatch.setattr(torch.cuda, "Stream", self._new_stream)
         monkeypatch.setattr(torch.cuda, "Event", Event)
@@ -42,6 +41,9 @@ class SimulatedGpu(Cpu):
 
         stream.submit(work)
         return result
+
+    def utilisation_pct(self):
+        return 40
 
     def synchronize(self):
         if self.is_broken:

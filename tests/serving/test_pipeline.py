@@ -20,8 +20,9 @@ from kbench.serving.settings import PipelineSettings
 from kbench.serving.timings import Timings, with_queue
 from kbench.serving.traffic import Traffic
 from kbench.serving.utilisation import add_utilisation
-from kbench.timing import cuda, profiler
-from kbench.timing.cpu import Cpu
+from kbench.timing import profiler
+from kbench.timing.devices import cuda
+from kbench.timing.devices.cpu import Cpu
 from tests.serving.models import Calling
 from tests.serving.simulated_gpu import SimulatedGpu
 from tests.timing.test_gpu_path import RecordedGpu

@@ -8,7 +8,7 @@ from kbench.models.model import Model
 from kbench.models.spec import ModelSpec
 from kbench.serving import benchmark
 from kbench.serving.settings import PipelineSettings
-from kbench.timing.choose import open_device
+from kbench.timing.devices.choose import open_device
 from kbench.timing.selftest import spin_kernel
 from tests.serving.models import Calling
 

@@ -12,11 +12,12 @@ import pytest
 import torch
 
 import kbench
-from kbench.timing import cuda, nvml, profiler, session
-from kbench.timing.choose import open_device
-from kbench.timing.cpu import Cpu
+from kbench.timing import profiler, session
+from kbench.timing.devices import cuda, nvml
+from kbench.timing.devices.choose import open_device
+from kbench.timing.devices.cpu import Cpu
 from kbench.timing.recording import ATTEMPTS
-from kbench.timing.selftest import spin_on_host
+from kbench.timing.spins import spin_in_python
 from kbench.trace.attribute import union_ns
 from kbench.trace.read import read_trace
 from tests.trace.build import kernel, launch
@@ -58,15 +59,15 @@ class RecordedGpu(cuda.Cuda):
     def call(self):
         self.log.append("profiled" if torch.autograd._profiler_enabled() else "plain")
         with torch.autograd.profiler.record_function("launch"):
-            spin_on_host(20 + max(at + dur for at, dur in self.work))
+            spin_in_python(20 + max(at + dur for at, dur in self.work))
 
 
 @pytest.fixture
 def gpu(monkeypatch):
     device, capture = RecordedGpu(), profiler.capture
 
-    def recorded_capture(on, work, in_detail):
-        content = capture(Cpu(), work, in_detail)
+    def recorded_capture(on, work, *options):
+        content = capture(Cpu(), work, *options)
         return device.add_device_events(content) if on is device else content
 
     monkeypatch.setattr(profiler, "capture", recorded_capture)
@@ -118,7 +119,7 @@ def test_lost_records_are_retried_and_then_reported(gpu, sign):
     result = kbench.measure(gpu.call, **QUICK)
     assert (result.samples["kernel_time_us"], result.method["retries"]) == ([5.0] * 8, 2)
     gpu.damage = [LOSSES[sign]] * ATTEMPTS
-    with pytest.raises(kbench.KbenchError, match=f"{sign}.*--no-profile"):
+    with pytest.raises(kbench.KbenchError, match=f"{sign}.*pass profile=False"):
         kbench.measure(gpu.call, **QUICK)
 
 

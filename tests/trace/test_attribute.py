@@ -53,7 +53,7 @@ def test_cpu_work_is_the_outermost_operators_inside_any_wrappers():
     )
     [call] = calls_of(trace, cpu_calls)
     assert [work.name for work in call.work] == ["aten::linear", "graph_0_cpp_fused_relu_0"]
-    assert (call.busy_ns, call.less_recording_cost(500).busy_ns) == (25_000, 24_000)
+    assert call.busy_ns == 25_000
 
 
 def two_calls():

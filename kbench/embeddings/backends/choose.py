@@ -14,7 +14,6 @@ from kbench.embeddings.workload import Workload
 from kbench.errors import BadInputError, KbenchError, blaming, describe
 from kbench.imports import load_callable, require_extra
 from kbench.results.result import SCALAR_BASELINE, Notice
-from kbench.timing.operators import as_operator
 
 Kernel = Callable[..., torch.Tensor]
 Factory = Callable[[Tables, Lookup], Kernel]
@@ -76,23 +75,13 @@ class _UsersOwn:
 
     def __init__(self, name: str, factory: Factory, tables: Tables, lookup: Lookup) -> None:
         self._name, self._kernel = name, factory(tables.to(tables.device), lookup)
-        # The operator carries no arguments, so that `prepare` may return anything.
-        self._arguments: tuple[Any, ...] = ()
-        self._output: Any = None
-        self._run = as_operator(name.rpartition(":")[2], "() -> ()", self._call) if tables.buffer.is_cpu else self._call
 
     def prepare(self, *request: torch.Tensor | None) -> Any:
         copies = [None if part is None else part.clone() for part in request]
         return self._kernel.prepare(*copies) if hasattr(self._kernel, "prepare") else copies
 
     def __call__(self, *arguments: Any) -> Any:
-        self._arguments = arguments
         try:
-            self._run()
+            return self._kernel(*arguments)
         except Exception as error:
             raise KbenchError(f"{self._name} raised {describe(error)}") from error
-        output, self._output = self._output, None
-        return output
-
-    def _call(self) -> None:
-        self._output = self._kernel(*self._arguments)

@@ -19,6 +19,7 @@ from kbench.embeddings.plan import feature_records
 from kbench.embeddings.spec import Lookup
 from kbench.embeddings.tables import Tables
 from kbench.errors import KbenchError
+from kbench.torch_private import c_interface
 
 _SCHEMA = (
     "embedding_bags(Tensor plan, Tensor weights, Tensor remapping, Tensor indices, Tensor offsets, "
@@ -60,7 +61,7 @@ def cpu_kernel(
     header["worker"] = _compiled("entry", "build_worker", offset_bytes)
     header["features"] = len(feature_tables)
     header["output_columns"] = lookup.output_columns([tables.specs[table] for table in feature_tables])
-    header["output_dtype_code"] = getattr(_torch_c(), f"aoti_torch_dtype_{TORCH_DTYPE_NAMES[lookup.output_dtype]}")()
+    header["output_dtype_code"] = getattr(c_interface(), f"aoti_torch_dtype_{TORCH_DTYPE_NAMES[lookup.output_dtype]}")()
     header["widest_row_bytes"] = max(tables.strides_bytes)
     header["is_pooled"] = lookup.is_pooled
     header["is_mean"] = lookup.pooling == "mean"
@@ -77,13 +78,8 @@ def _compiled(module: str, builder: str, *arguments: Any) -> int:
 
 
 @functools.cache
-def _torch_c() -> ctypes.CDLL:
-    return ctypes.CDLL(torch._C.__file__)  # a look-up also searches the libraries that this one links to
-
-
-@functools.cache
 def _operator() -> Callable[..., Any]:
-    torch_c = _torch_c()
+    torch_c = c_interface()
     for name in TORCH_FUNCTIONS:
         llvm.add_symbol(name, ctypes.cast(getattr(torch_c, name), ctypes.c_void_p).value)
     entry = ctypes.c_void_p(_compiled("entry", "build_entry"))

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import jinja2
 
-from kbench.results.cases import by_case, environment_of, short_labels
 from kbench.compare.comparison import compare
 from kbench.compare.history import histories, is_committed
 from kbench.report.html import case_charts, drawing, trend_charts
 from kbench.report.html.drawing import Section
+from kbench.results.cases import by_case, environment_of, short_labels
 from kbench.results.metrics import table_metrics
 from kbench.results.result import Result
 from kbench.units import counted, metric_text

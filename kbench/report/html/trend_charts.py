@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 
 from matplotlib.axes import Axes
 
-from kbench.results.cases import CaseKey, short_labels
 from kbench.compare.comparison import Comparison
 from kbench.compare.history import Series, short_commit
 from kbench.report.comparison import row_cells
@@ -23,6 +22,7 @@ from kbench.report.html.drawing import (
     small_axes,
     ticks_in,
 )
+from kbench.results.cases import CaseKey, short_labels
 from kbench.results.metrics import better_sign, headline_metrics
 from kbench.results.result import Result
 

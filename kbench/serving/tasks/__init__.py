@@ -5,7 +5,7 @@ from kbench.serving.tasks.forward import Forward
 from kbench.serving.tasks.images import ImageClassification
 from kbench.serving.tasks.task import Task
 from kbench.serving.tasks.text import TextGeneration
-from kbench.timing.device import Device
+from kbench.timing.devices.device import Device
 
 
 def load_task(config: EndpointConfig, device: Device) -> Task:

@@ -10,14 +10,15 @@ from kbench.embeddings.bags import EmbeddingBags
 from kbench.embeddings.requests import find_offset_fault
 from kbench.errors import BadInputError
 from kbench.models.load import load_model, model_params
-from kbench.models.model import Model, map_tensors, tensors_in
+from kbench.models.model import Model
 from kbench.models.spec import BUILT_IN, HUGGING_FACE_PREFIX
 from kbench.results.result import Params
 from kbench.serving.config import EndpointConfig
 from kbench.serving.schemas import BenchmarkRequest, ForwardRequest, decode_body
 from kbench.serving.tasks.task import Task, Work
 from kbench.serving.tasks.trials import check_outputs_can_be_sent, is_row_wise, most_rows
-from kbench.timing.device import Device
+from kbench.timing.devices.device import Device
+from kbench.torch_private import map_tensors, tensors_in
 
 
 class Forward(Task):

@@ -10,14 +10,14 @@ from PIL import Image, ImageOps
 
 from kbench.errors import BadInputError
 from kbench.models.load import load_model, model_params
-from kbench.models.model import tensors_in
 from kbench.models.spec import HUGGING_FACE_PREFIX
 from kbench.results.result import Params
 from kbench.serving.config import EndpointConfig
 from kbench.serving.limits import MAX_IMAGE_SIDE, MAX_PIXELS
 from kbench.serving.schemas import BenchmarkRequest, ImageRequest
 from kbench.serving.tasks.task import Task, Work
-from kbench.timing.device import Device
+from kbench.timing.devices.device import Device
+from kbench.torch_private import tensors_in
 
 _FORMATS = ("JPEG", "PNG", "WEBP")
 _MAX_ASPECT_RATIO = 100  # resizing by the short side makes a long strip enormous

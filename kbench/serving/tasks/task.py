@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from kbench.errors import BadInputError
-from kbench.models.model import Inputs, map_tensors
+from kbench.models.model import Inputs
 from kbench.results.result import Params
 from kbench.serving.schemas import BenchmarkRequest
+from kbench.torch_private import map_tensors
 
 
 @dataclass(eq=False, kw_only=True)

@@ -20,7 +20,7 @@ from kbench.serving.config import EndpointConfig
 from kbench.serving.limits import MAX_PROMPT_CHARACTERS, MAX_TOKENS
 from kbench.serving.schemas import BenchmarkRequest, GenerationRequest, decode_body
 from kbench.serving.tasks.task import Task, Work
-from kbench.timing.device import Device
+from kbench.timing.devices.device import Device
 
 _GREEDY_BELOW = 1e-3  # dividing by less overflows the logits
 _PROFILED_TOKENS = 4

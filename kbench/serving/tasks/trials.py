@@ -5,10 +5,11 @@ import contextlib
 import torch
 
 from kbench.errors import BadInputError
-from kbench.models.model import Inputs, Model, map_tensors, tensors_in
+from kbench.models.model import Inputs, Model
 from kbench.serving.agreement import outputs_agree
 from kbench.serving.limits import MAX_BATCH_SIZE, MAX_OUTPUT_NUMBERS
-from kbench.timing.device import Device
+from kbench.timing.devices.device import Device
+from kbench.torch_private import map_tensors, tensors_in, write_count
 
 
 def check_outputs_can_be_sent(model: Model, device: Device) -> None:
@@ -64,4 +65,4 @@ def _with_other_floats(tensor: torch.Tensor) -> torch.Tensor:
 
 def _write_counts(tensors: list[torch.Tensor]) -> list[int]:
     """They show a write of the same values too, though not one by a CUDA graph or a model's own kernel."""
-    return [tensor._version for tensor in tensors if not tensor.is_inference()]
+    return [write_count(tensor) for tensor in tensors]

@@ -1,13 +1,19 @@
 """A CUDA or ROCm GPU as a device: its kernels are what the call launched."""
 
+import contextlib
+import functools
+import os
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 
 from kbench.errors import KbenchError
-from kbench.timing.device import Device, LostRecordsError
-from kbench.timing.nvml import Nvml
+from kbench.results.statistics import median
+from kbench.timing.devices.device import Device, LostRecordsError
+from kbench.timing.devices.nvml import Nvml
+from kbench.torch_private import spin_gpu
 from kbench.trace.attribute import Call, device_calls
 from kbench.trace.completeness import lost_records
 from kbench.trace.events import Event, Trace
@@ -16,11 +22,27 @@ _PAD_RANGE = "kbench padding"
 _PAD_KERNELS = 16
 _PAD_S = 0.002
 _PAD_GROWTH = 6
+_COPY_BYTES = 1 << 30
+_CALIBRATION_CYCLES = 40_000_000
+_OUTER_PROFILERS = {
+    "NSYS_PROFILING_SESSION_ID": "nsys",
+    "NV_COMPUTE_PROFILER_PERFWORKS_DIR": "ncu",
+    "ROCP_TOOL_LIBRARIES": "rocprof",
+}
 _INFINITY_CACHE_BYTES = 256 << 20  # behind the L2 of AMD's MI300, and not among the device's properties
 
 
 class Cuda(Device):
-    is_asynchronous = True
+    profiler_activity = "cuda"
+    memory_event_types = (1, 6)  # CUDA and HIP
+    runs_kernels_on_host = False
+    profiler_slows_later_calls = True
+    has_streams = True
+    has_graphs = True
+    pads_rows = True
+    wake_up_us = 10_000
+    peak_matrix_side = 8192
+    test_spins_us = (5, 25)
 
     def __init__(self, index: int) -> None:
         super().__init__(torch.device("cuda", index))
@@ -49,6 +71,9 @@ class Cuda(Device):
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch_device)
 
+    def call_range(self, name: str) -> contextlib.AbstractContextManager[Any]:
+        return torch.autograd.profiler.record_function(name)
+
     def pad_capture(self, attempt: int) -> None:
         # The first records of a run go missing by count, and those near its ends by time.
         growth = _PAD_GROWTH**attempt
@@ -71,6 +96,44 @@ class Cuda(Device):
         if problem := lost_records(trace, calls, input_keys):
             raise LostRecordsError(problem)
         return calls
+
+    def why_records_get_lost(self, way_out: str) -> str:
+        for variable, tool in _OUTER_PROFILERS.items():
+            if variable in os.environ:
+                return f"This process runs under {tool}, and a GPU takes one profiler at a time: {way_out}."
+        return (
+            f"Likely causes: another GPU profiler (under nsys or ncu, {way_out}), a driver that refuses "
+            "profiling, or many earlier captures in this process. `kbench doctor` tests a fresh one."
+        )
+
+    def spin_kernel(self) -> Callable[[float], object]:
+        def spin_cycles(cycles: int) -> None:
+            with torch.cuda.device(self.torch_device):
+                spin_gpu(cycles)
+
+        def time_us(cycles: int) -> float:
+            self.synchronize()
+            start_ns = time.perf_counter_ns()
+            spin_cycles(cycles)
+            self.synchronize()
+            return (time.perf_counter_ns() - start_ns) / 1e3
+
+        # The GPU counts cycles. Their rate comes from the host's clock, so it owes nothing to Kineto.
+        cycles_per_us = _CALIBRATION_CYCLES / median([time_us(_CALIBRATION_CYCLES) - time_us(1) for _ in range(9)])
+        return lambda duration_us: spin_cycles(round(duration_us * cycles_per_us))
+
+    def peak_bandwidth_gb_s(self, filled: torch.Tensor | None = None) -> float:
+        """A large copy, with its reads and writes both counted."""
+        size_bytes = min(_COPY_BYTES, self.free_memory_bytes() // 3)
+        source = torch.randint(256, (size_bytes,), dtype=torch.uint8, device=self.torch_device)
+        return 2 * size_bytes / self._best_time_s(functools.partial(torch.empty_like(source).copy_, source)) / 1e9
+
+    @property
+    def kind(self) -> str:
+        return "rocm" if torch.version.hip else "cuda"
+
+    def utilisation_pct(self) -> int | None:
+        return self.nvml.utilisation_pct()
 
     def throttling(self) -> str | None:
         return self.nvml.active_limit()

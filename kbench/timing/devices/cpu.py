@@ -1,16 +1,20 @@
-"""The CPU as a device: its kernels are torch's outermost operators."""
+"""The CPU as a device: its kernels are torch's outermost operators, and other native code."""
 
 import contextlib
 import functools
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import psutil
 import torch
 
 from kbench.results.environment import cpu_name
-from kbench.timing.device import Device
+from kbench.timing.devices.device import Device
+from kbench.timing.spins import operator_spin
+from kbench.torch_private import light_range
 from kbench.trace.attribute import Call, cpu_calls
 from kbench.trace.events import Event, Trace
 
@@ -25,7 +29,16 @@ _THROTTLE_COUNTERS = {
 
 
 class Cpu(Device):
-    is_asynchronous = False
+    profiler_activity = None
+    memory_event_types = (0,)
+    runs_kernels_on_host = True
+    profiler_slows_later_calls = False
+    has_streams = False
+    has_graphs = False
+    pads_rows = False
+    wake_up_us = 500
+    peak_matrix_side = 512
+    test_spins_us = (100, 300)
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
@@ -53,11 +66,32 @@ class Cpu(Device):
     def synchronize(self) -> None:
         """An operator has finished when it returns."""
 
+    def call_range(self, name: str) -> contextlib.AbstractContextManager[Any]:
+        return light_range(name)
+
     def pad_capture(self, attempt: int) -> None:
         """Operators are recorded on the thread that runs them, and none is lost."""
 
     def calls_in(self, trace: Trace, ranges: Sequence[Event], input_keys: Sequence[Hashable]) -> list[Call]:
         return cpu_calls(trace, ranges)
+
+    def why_records_get_lost(self, way_out: str) -> str:
+        return "Does the measured code start or stop a profiler of its own?"
+
+    def spin_kernel(self) -> Callable[[float], object]:
+        return operator_spin()
+
+    def peak_bandwidth_gb_s(self, filled: torch.Tensor | None = None) -> float:
+        """A streaming read by torch's current threads."""
+        if filled is None or len(filled) < self.flush_bytes:
+            filled = torch.from_numpy(np.ones(self.flush_bytes, np.uint8))  # NumPy asks for huge pages
+        values = filled[: min(len(filled), 2 * self.flush_bytes) // 8 * 8].view(torch.int64)
+        return values.nbytes / self._best_time_s(values.sum) / 1e9
+
+    def peak_gflop_s(self, dtype: torch.dtype) -> tuple[float, float]:
+        """Products and convolutions use the same units here, so the better figure stands for both."""
+        best = max(super().peak_gflop_s(dtype))
+        return best, best
 
     def throttling(self) -> str | None:
         before, self._throttle_counts = self._throttle_counts, _throttle_counts()

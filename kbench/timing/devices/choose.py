@@ -5,17 +5,19 @@ import functools
 import torch
 
 from kbench.errors import BadInputError
-from kbench.timing.cpu import Cpu
-from kbench.timing.device import Device
-from kbench.timing.graphs import check_supports_graphs
+from kbench.timing.devices.cpu import Cpu
+from kbench.timing.devices.device import Device
+from kbench.timing.devices.graphs import check_supports_graphs
 from kbench.timing.settings import Settings
+
+TIMED_KINDS = ("cpu", "cuda")
 
 
 def device_for(settings: Settings) -> Device:
     """The device that `settings` ask for, if it can honour them. Call it before building anything large."""
     device = open_device(settings.device)
     if settings.cuda_graph:
-        check_supports_graphs(device)
+        check_supports_graphs(device, settings)
     return device
 
 
@@ -38,6 +40,6 @@ def open_device(name: str | torch.device | None = None) -> Device:
 
 @functools.cache
 def _gpu(index: int) -> Device:
-    from kbench.timing.cuda import Cuda
+    from kbench.timing.devices.cuda import Cuda
 
     return Cuda(index)

@@ -7,20 +7,22 @@ import torch
 from kbench.errors import BadInputError, KbenchError, describe
 from kbench.results.result import Notice
 from kbench.timing.case import Case
-from kbench.timing.device import Device
+from kbench.timing.devices.device import Device
+from kbench.timing.inputs import InputBackups
+from kbench.timing.settings import Settings
 
 _SAFE_FROM_CUDA = (12, 6)
 _EAGER_CALLS = 3
 
 
-def check_supports_graphs(device: Device) -> None:
-    if not device.is_asynchronous:
-        raise BadInputError("--cuda-graph (cuda_graph=True) needs a GPU, and this runs on the CPU")
+def check_supports_graphs(device: Device, settings: Settings) -> None:
+    if not device.has_graphs:
+        raise BadInputError(f"{settings.option('cuda_graph')} needs a GPU, and this runs on the CPU")
 
 
-def as_graph_replays(case: Case, device: Device) -> Case:
+def as_graph_replays(case: Case, backups: InputBackups | None, device: Device, settings: Settings) -> Case:
     """One graph for each argument tuple, so that inputs still rotate."""
-    check_supports_graphs(device)
+    check_supports_graphs(device, settings)
     graphs = []
     stream = torch.cuda.Stream(device.torch_device)
     device.synchronize()
@@ -28,10 +30,12 @@ def as_graph_replays(case: Case, device: Device) -> Case:
         with torch.cuda.device(device.torch_device):
             # Libraries set up workspaces for each stream on first use, which a capture forbids.
             with torch.cuda.stream(stream):
-                for arguments in [*case.inputs, *[case.inputs[0]] * _EAGER_CALLS]:
+                for number in [*range(len(case.inputs)), *[0] * _EAGER_CALLS]:
                     if case.setup:
                         case.setup()
-                    case.fn(*arguments)
+                    case.fn(*case.inputs[number])
+                    if backups:
+                        backups.restore(number)
             device.synchronize()
             pool = torch.cuda.graph_pool_handle()
             for arguments in case.inputs:

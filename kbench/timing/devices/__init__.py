@@ -1,0 +1,1 @@
+"""All that differs between timing on a CPU and on a GPU."""

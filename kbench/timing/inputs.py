@@ -1,0 +1,96 @@
+"""Puts back the inputs that a call overwrites, so that every call computes the same thing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from kbench.timing.case import Arguments
+from kbench.torch_private import leaves_of, write_count
+
+
+class _TensorBackup:
+    def __init__(self, tensor: torch.Tensor, on_host: bool) -> None:
+        self._tensor, self._write_count = tensor, write_count(tensor)
+        self._view = tensor.data  # keeps the shape and strides, which a call such as t_() changes
+        self._values = self._view.to("cpu" if on_host else tensor.device, copy=True)
+
+    def is_overwritten(self) -> bool:
+        if write_count(self._tensor) != self._write_count or self._is_reshaped():
+            return True
+        # numba and NumPy write without torch's knowledge. Bytes are compared, since NaN differs from itself.
+        return _is_plain(self._tensor) and not torch.equal(_bytes_of(self._view.cpu()), _bytes_of(self._values))
+
+    def restore(self) -> None:
+        with torch.inference_mode(self._tensor.is_inference()):
+            self._view.copy_(self._values)
+            if not _is_plain(self._tensor) or self._is_reshaped():
+                self._tensor.data = self._view
+
+    def _is_reshaped(self) -> bool:
+        now, before = self._tensor, self._view
+        return _is_plain(now) and (now.shape, now.stride(), now.data_ptr()) != (
+            before.shape,
+            before.stride(),
+            before.data_ptr(),
+        )
+
+
+class _ArrayBackup:
+    def __init__(self, array: np.ndarray) -> None:
+        self._array, self._values = array, array.copy()
+
+    def is_overwritten(self) -> bool:
+        return self._array.tobytes() != self._values.tobytes()
+
+    def restore(self) -> None:
+        np.copyto(self._array, self._values)
+
+
+class InputProbe:
+    """Finds out which of its arguments one call overwrites. Its copies are on the host, where there is room."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        self._backups = [_backup_of(leaf, on_host=True) for leaf in leaves_of(arguments)]
+
+    def restore_overwritten(self) -> list[int]:
+        """Returns their places among the leaves of the arguments."""
+        overwritten = {
+            place: backup for place, backup in enumerate(self._backups) if backup and backup.is_overwritten()
+        }
+        for backup in overwritten.values():
+            backup.restore()
+        return list(overwritten)
+
+
+class InputBackups:
+    """Copies of what stands at `places` in each argument tuple."""
+
+    def __init__(self, inputs: Sequence[Arguments], places: Sequence[int]) -> None:
+        shared: dict[int, Any] = {}  # a buffer that is in every tuple is copied once
+        self._backups = []
+        for arguments in inputs:
+            leaves = [leaf for place, leaf in enumerate(leaves_of(arguments)) if place in places]
+            shared |= {id(leaf): _backup_of(leaf, on_host=False) for leaf in leaves if id(leaf) not in shared}
+            self._backups.append([shared[id(leaf)] for leaf in leaves if shared[id(leaf)]])
+
+    def restore(self, input_number: int) -> None:
+        for backup in self._backups[input_number]:
+            backup.restore()
+
+
+def _backup_of(leaf: Any, on_host: bool) -> _TensorBackup | _ArrayBackup | None:
+    if isinstance(leaf, torch.Tensor):
+        return _TensorBackup(leaf, on_host)
+    return _ArrayBackup(leaf) if isinstance(leaf, np.ndarray) and leaf.flags.writeable else None
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
+    return is_dense and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)

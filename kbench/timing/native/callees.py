@@ -1,0 +1,124 @@
+"""Tells whether a callable is native work that Kineto does not record, and names it."""
+
+import ctypes
+import functools
+import re
+import sys
+from types import (
+    BuiltinFunctionType,
+    FrameType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    WrapperDescriptorType,
+)
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kbench.torch_private import unrecorded_operator_name
+
+PYTHON, TORCH = "python", "torch"
+
+# The standard library counts as the interpreter, but for these.
+_STANDARD_KERNELS = frozenset(
+    ("zlib", "_bz2", "_lzma", "_zstd", "_hashlib", "_blake2", "_md5", "_sha1", "_sha2", "_sha3", "binascii")
+)
+_TORCH_UNRECORDED = "torch._C._aoti"  # runs kernels that were compiled ahead of time
+_INDUCTOR_KERNEL = re.compile(r"c[a-z0-9]{40,}\.kernel")  # the module of one that torch.compile built
+_ACTS_ON_ARGUMENT = {abs, divmod, pow, round, sum}
+_CONSUMES_ARGUMENT = {list, tuple}
+_ANY_C_FUNCTION = ctypes.CFUNCTYPE(None).__base__
+
+
+class Callee(NamedTuple):
+    name: str  # library::function, the form of an operator's name
+    is_certain: bool = True  # False where only a long duration shows that it is work, as for a constructor
+    includes_python: bool = False  # a custom operator counts whole
+
+
+def native_callee(callee: Any, first_argument: Any, caller: FrameType) -> Callee | None:
+    """None for Python code, the interpreter's own functions, and torch's, whose operators Kineto records."""
+    kind = type(callee)
+    if kind is FunctionType:
+        return None
+    if operator := unrecorded_operator_name(callee, caller):
+        return Callee(operator, includes_python=True)
+    if kind is MethodType:
+        return native_callee(callee.__func__, callee.__self__, caller)
+    if kind is functools.partial:
+        return native_callee(callee.func, callee.args[0] if callee.args else first_argument, caller)
+    if kind is BuiltinFunctionType or kind is MethodWrapperType:
+        return _function(callee, first_argument, caller)
+    if kind is MethodDescriptorType or kind is WrapperDescriptorType:
+        return _method(callee.__objclass__, first_argument, callee.__name__)
+    if isinstance(kind.__call__, FunctionType):
+        return None
+    if isinstance(callee, type):
+        return _constructor(callee, first_argument, caller)
+    if _ANY_C_FUNCTION in kind.__mro__:
+        return _named("ctypes", getattr(callee, "__name__", "function"))
+    module = kind.__module__ if "cython" not in kind.__name__ else callee.__module__
+    return _named(library_of(module), getattr(callee, "__name__", kind.__name__))
+
+
+@functools.cache
+def library_of(module: object) -> str:
+    """PYTHON, TORCH, or the name of the package that holds `module`."""
+    name = module if isinstance(module, str) else "extension"
+    package = name.partition(".")[0]
+    if name.startswith(_TORCH_UNRECORDED):
+        return "aoti"
+    if package in sys.stdlib_module_names and package not in _STANDARD_KERNELS:
+        return PYTHON
+    return package.lstrip("_")
+
+
+@functools.cache
+def _named(library: str, name: str, is_certain: bool = True) -> Callee | None:
+    if library in (PYTHON, TORCH):
+        return None
+    return Callee("::".join(re.sub(r"[^\w.]", "_", part) for part in (library, name)), is_certain)
+
+
+def _function(callee: Any, first_argument: Any, caller: FrameType) -> Callee | None:
+    module = getattr(callee, "__module__", None)
+    if not module and callee.__self__ is not None:
+        owner = callee.__self__
+        return _method(_defining_class(owner, callee.__name__), owner, callee.__name__)
+    if module == "_operator" or (module == "builtins" and callee in _ACTS_ON_ARGUMENT):
+        return _handed_on(callee, first_argument, caller)
+    if callee.__name__ == "kernel" and _INDUCTOR_KERNEL.fullmatch(module or ""):
+        variable = next((name for name, value in caller.f_globals.items() if value is callee), "kernel")
+        return _named("inductor", variable)
+    return _named(library_of(module), callee.__name__)
+
+
+def _defining_class(owner: Any, method: str) -> type:
+    """A user's subclass of a list or a tensor does not make its methods native kernels."""
+    classes = owner.__mro__ if isinstance(owner, type) else ()
+    defining = [found for found in (*classes, *type(owner).__mro__) if method in vars(found)]
+    return defining[-1] if defining else object
+
+
+def _method(owner_class: type, owner: Any, method: str) -> Callee | None:
+    prefix = owner.__name__ if isinstance(owner, np.ufunc) else owner_class.__name__
+    return _named(library_of(owner_class.__module__), f"{prefix}.{method}")
+
+
+def _constructor(callee: type, first_argument: Any, caller: FrameType) -> Callee | None:
+    if callee in _CONSUMES_ARGUMENT:
+        return _handed_on(callee, first_argument, caller) if type(first_argument) is map else None
+    is_python = any(isinstance(getattr(callee, step), FunctionType) for step in ("__new__", "__init__"))
+    return None if is_python else _named(library_of(callee.__module__), callee.__name__, is_certain=False)
+
+
+def _handed_on(builtin: Any, argument: Any, caller: FrameType) -> Callee | None:
+    """A built-in that leaves its work to its argument, as in abs(array), sum(arrays) or list(map(kernel, arrays))."""
+    if type(argument) is map:
+        mapped = argument.__reduce__()[1][0]
+        return native_callee(mapped, None, caller)
+    if builtin is sum and type(argument) in (list, tuple) and argument:
+        argument = argument[0]
+    return _named("numpy", builtin.__name__, is_certain=False) if isinstance(argument, np.ndarray) else None

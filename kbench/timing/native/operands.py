@@ -1,0 +1,146 @@
+"""Names the library behind a Python operator, such as the `@` in `a @ b`.
+
+`sys.monitoring` does not show an operator's operands. So the loads before it are replayed against the frame's
+variables, without running any of the user's code.
+"""
+
+import dis
+import inspect
+from collections.abc import Sequence
+from types import CodeType, FrameType, GetSetDescriptorType, MemberDescriptorType
+from typing import Any
+
+import torch
+
+from kbench.timing.native.callees import PYTHON, TORCH, library_of
+
+# How each operator is written, and how many values it takes from the stack.
+_FORMS = {
+    "BINARY_OP": ("a {} b", 2),
+    "COMPARE_OP": ("a {} b", 2),
+    "CONTAINS_OP": ("a in b", 2),
+    "UNARY_NEGATIVE": ("-a", 1),
+    "UNARY_INVERT": ("~a", 1),
+    "BINARY_SUBSCR": ("a[i]", 2),
+    "BINARY_SLICE": ("a[i]", 3),
+    "STORE_SUBSCR": ("a[i] = b", 2),
+    "STORE_SLICE": ("a[i] = b", 3),
+}
+_OPCODES = {dis.opmap[name] for name in _FORMS if name in dis.opmap}
+_CACHE, _EXTENDED_ARG = dis.opmap["CACHE"], dis.opmap["EXTENDED_ARG"]
+_VARIABLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_NAME", "LOAD_GLOBAL")
+_LOOK_BACK = 60  # instructions; an operand that was loaded earlier stays unknown
+_SEQUENCES = (list, tuple, str, bytes, set, dict)
+_UNKNOWN: Any = object()
+
+
+def operators_in(code: CodeType) -> dict[int, int]:
+    """By the offset of each operator, the offset of the instruction after it."""
+    opcodes = code.co_code[::2]
+    offsets = [2 * place for place, opcode in enumerate(opcodes) if opcode != _CACHE]
+    return {
+        offset: following
+        for offset, following in zip(offsets, offsets[1:], strict=False)  # noqa: RUF007
+        if opcodes[offset // 2] in _OPCODES
+    }
+
+
+def operator_label(frame: FrameType, instructions: Sequence[dis.Instruction], offset: int) -> str | None:
+    """A kernel name such as "numpy: a @ b", or None if the interpreter or torch does the work."""
+    place = next(place for place, instruction in enumerate(instructions) if instruction.offset == offset)
+    stack: list[Any] = []
+    for instruction in instructions[max(0, place - _LOOK_BACK) : place]:
+        _replay(instruction, stack, frame)
+    operator = instructions[place]
+    operands = [_UNKNOWN] if operator.is_jump_target else _take_operands(operator, stack)
+    library = _library_of_value(_deciding_operand(operands))
+    return None if library in (PYTHON, TORCH) else f"{library}: {_form(operator)}"
+
+
+def _form(operator: dis.Instruction) -> str:
+    symbol = operator.argrepr.removeprefix("bool(").removesuffix(")")
+    return "a[i]" if symbol == "[]" else _FORMS[operator.opname][0].format(symbol)
+
+
+def _take_operands(operator: dis.Instruction, stack: list[Any]) -> list[Any]:
+    """Those that can decide who does the work: of a subscript or `in`, the container alone."""
+    operands = _pop(stack, _FORMS[operator.opname][1])
+    if _form(operator).startswith("a[i]"):
+        return operands[:1]
+    return operands[1:] if operator.opname == "CONTAINS_OP" else operands
+
+
+def _deciding_operand(operands: list[Any]) -> Any:
+    """A tensor takes over from an array, and an array from a number. A string or a list mixes with neither."""
+
+    def rank(value: Any) -> int:
+        library = _library_of_value(value)
+        if value is _UNKNOWN:
+            return 1
+        if library == PYTHON:
+            return 2 if isinstance(value, _SEQUENCES) else 0
+        return 4 if library == TORCH else 3
+
+    return max(operands, key=rank)
+
+
+def _library_of_value(value: Any) -> str:
+    if value is _UNKNOWN:
+        return "native"
+    if isinstance(value, torch.Tensor):
+        return TORCH
+    return PYTHON if isinstance(value, _SEQUENCES) else library_of(type(value).__module__)
+
+
+def _replay(instruction: dis.Instruction, stack: list[Any], frame: FrameType) -> None:
+    """Apply `instruction` to a stack of values, in which a result is represented by a value of its kind."""
+    name = instruction.opname
+    effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
+    if instruction.is_jump_target:
+        stack.clear()
+    if name.startswith(_VARIABLE_LOADS) or name == "STORE_FAST_LOAD_FAST":
+        variables = instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
+        if name.startswith("STORE"):
+            _pop(stack, 1)
+            variables, effect = variables[1:], 1
+        stack += [_variable(frame, variable) for variable in variables] + [_UNKNOWN] * (effect - len(variables))
+    elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
+        stack.append(instruction.argval)
+    elif name == "LOAD_ATTR" and effect == 0:
+        stack.append(_attribute(_pop(stack, 1)[0], instruction.argval))
+    elif name in _FORMS and not name.startswith("STORE"):
+        stack.append(_result(instruction, _take_operands(instruction, stack)))
+    elif name.startswith(("BUILD_", "LIST_EXTEND")):
+        _pop(stack, 1 - effect)
+        stack.append([])
+    elif name.startswith("SWAP"):
+        stack.clear()
+    elif instruction.opcode != _EXTENDED_ARG:
+        _pop(stack, max(1, 1 - effect))
+        stack += [_UNKNOWN] * max(1, 1 + effect)
+
+
+def _pop(stack: list[Any], count: int) -> list[Any]:
+    return [stack.pop() if stack else _UNKNOWN for _ in range(count)][::-1]
+
+
+def _variable(frame: FrameType, name: str) -> Any:
+    return frame.f_locals.get(name, frame.f_globals.get(name, _UNKNOWN))
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    if owner is _UNKNOWN:
+        return _UNKNOWN
+    value = inspect.getattr_static(owner, name, _UNKNOWN)
+    if isinstance(value, MemberDescriptorType | GetSetDescriptorType):  # a slot, or a field of a native object
+        return getattr(owner, name, _UNKNOWN)
+    return _UNKNOWN if hasattr(type(value), "__get__") else value
+
+
+def _result(operator: dis.Instruction, operands: list[Any]) -> Any:
+    value = _deciding_operand(operands)
+    if _form(operator) == "a[i]" and isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        kinds = {type(item) for item, _ in zip(items, range(_LOOK_BACK), strict=False)}
+        return next(iter(items)) if len(kinds) == 1 else _UNKNOWN
+    return value

@@ -1,0 +1,168 @@
+"""Follows a few untimed calls, bytecode by bytecode, to find where they do native work."""
+
+import dis
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from threading import get_ident
+from time import perf_counter_ns, process_time_ns
+from types import CodeType, FrameType
+from typing import Any
+
+from kbench.timing.native.callees import Callee, native_callee
+from kbench.timing.native.hooks import DISABLE, EVENTS, EXCEPTION_EVENTS, PYTHON_FRAME_EVENTS, Hooks, Running, Sites
+from kbench.timing.native.operands import operator_label, operators_in
+from kbench.timing.native.watch import NativeWork, Place
+
+_LOOKS_PER_SITE = 2000  # after that a bytecode runs at full speed, so a long loop does not slow the survey
+_SLOW_NS = 1000  # the interpreter's own bytecodes take a small part of this
+_COLD_FACTOR = 10  # how much slower a bytecode can be the only time that it runs
+_WAITING_CPU_SHARE = 0.2
+_LONG_SURVEY_NS = 100_000_000
+
+
+@dataclass
+class _Spans:
+    """How long native code ran each time, for one callee or one operator."""
+
+    count: int = 0
+    total_ns: int = 0
+    longest_ns: int = 0
+    most_cpu_share: float = 0.0
+    calls_python: bool = False
+    places: set[Place] = field(default_factory=set)
+
+    def add(self, elapsed_ns: int, cpu_ns: int) -> None:
+        self.count += 1
+        self.total_ns += elapsed_ns
+        self.longest_ns = max(self.longest_ns, elapsed_ns)
+        self.most_cpu_share = max(self.most_cpu_share, cpu_ns / max(1, elapsed_ns))
+
+    @property
+    def is_slow(self) -> bool:
+        """The longest span is left out, since an interrupt or a cold cache can stretch any one."""
+        if self.count <= 1:
+            return self.total_ns >= _COLD_FACTOR * _SLOW_NS
+        return (self.total_ns - self.longest_ns) / (self.count - 1) >= _SLOW_NS
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.most_cpu_share < _WAITING_CPU_SHARE
+
+
+class _Stopwatch:
+    def __init__(self, spans: _Spans, when_slow: Callable[[], None] | None = None) -> None:
+        self._spans, self._when_slow = spans, when_slow
+        self._start_ns = self._start_cpu_ns = 0
+
+    def __enter__(self) -> None:
+        self._spans.calls_python |= bool(self._start_ns)  # it is entered again after each callback
+        self._start_cpu_ns = process_time_ns()
+        self._start_ns = perf_counter_ns()
+
+    def __exit__(self, *_: object) -> None:
+        elapsed_ns = perf_counter_ns() - self._start_ns
+        self._spans.add(elapsed_ns, process_time_ns() - self._start_cpu_ns)
+        if self._when_slow and elapsed_ns >= _SLOW_NS:
+            self._when_slow()
+
+
+def survey(make_calls: Callable[[], int]) -> NativeWork:
+    """`make_calls` returns how many calls it made."""
+    hooks = _Survey()
+    start_ns = perf_counter_ns()
+    with hooks.installed() as tool:
+        sys.monitoring.set_events(tool, EVENTS.CALL | EVENTS.INSTRUCTION | PYTHON_FRAME_EVENTS | EXCEPTION_EVENTS)
+        calls = make_calls()
+    return hooks.findings(is_long=(perf_counter_ns() - start_ns) / calls > _LONG_SURVEY_NS)
+
+
+class _Survey(Hooks):
+    def __init__(self) -> None:
+        super().__init__()
+        self._sites: dict[int, Sites] = {}
+        self._operator_before: dict[Place, Place] = {}
+        self._call_looks, self._operator_looks, self._frame_looks = Counter[Place](), Counter[Place](), Counter[int]()
+        self._callees: defaultdict[Callee, _Spans] = defaultdict(_Spans)
+        self._operators: defaultdict[Place, _Spans] = defaultdict(_Spans)
+        self._labels: dict[Place, str | None] = {}
+        self._instructions: dict[int, list[dis.Instruction]] = {}
+        self._own_thread = get_ident()
+
+    def enter_call(self, frame: FrameType, offset: int, callee: Any, first_argument: Any) -> Any:
+        code = self._sites_of(frame.f_code).code
+        place = id(code), offset
+        self._call_looks[place] += 1
+        if self._call_looks[place] > _LOOKS_PER_SITE:
+            return DISABLE
+        native = native_callee(callee, first_argument, frame)
+        if native is None:
+            return None
+        self._callees[native].places.add(place)
+        return Running(_Stopwatch(self._callees[native]), code, offset, False, native.includes_python)
+
+    def enter_instruction(self, frame: FrameType, offset: int) -> Any:
+        sites = self._sites_of(frame.f_code)
+        place = id(sites.code), offset
+        if offset in sites.operators:
+            self._operator_looks[place] += 1
+            if self._operator_looks[place] <= _LOOKS_PER_SITE:
+                stopwatch = _Stopwatch(self._operators[place], lambda: self._label(frame, place))
+                return Running(stopwatch, sites.code, offset, True)
+        before = self._operator_before.get(place)
+        return None if before and self._operator_looks[before] <= _LOOKS_PER_SITE else DISABLE
+
+    def python_frame(self, code: CodeType, is_callback: bool) -> Any:
+        sites = self._sites_of(code)
+        sites.is_callback |= is_callback
+        self._frame_looks[id(code)] += 1
+        return DISABLE if self._frame_looks[id(code)] > _LOOKS_PER_SITE and not sites.is_callback else None
+
+    def _sites_of(self, code: CodeType) -> Sites:
+        key = id(code)
+        if key not in self._sites:
+            operators = operators_in(code)
+            self._operator_before |= {(key, end): (key, offset) for offset, end in operators.items()}
+            self._sites[key] = Sites(code, operators=operators)
+        return self._sites[key]
+
+    def _label(self, frame: FrameType, place: Place) -> None:
+        """Asked while the operands' variables are still in `frame`."""
+        key, offset = place
+        if place not in self._labels:
+            if key not in self._instructions:
+                self._instructions[key] = list(dis.get_instructions(frame.f_code))
+            self._labels[place] = operator_label(frame, self._instructions[key], offset)
+
+    def findings(self, is_long: bool) -> NativeWork:
+        work = NativeWork(uses_other_threads=bool(self._running.keys() - {self._own_thread}))
+        followed = []
+        for callee, spans in self._callees.items():
+            if self._is_work(callee, spans, is_long):
+                followed.append(spans)
+                work.callee_names.add(callee.name)
+                for key, offset in spans.places:
+                    work.sites_of(self._sites[key].code).calls.add(offset)
+            else:
+                work.ignored_names.add(callee.name)
+        for (key, offset), spans in self._operators.items():
+            if (label := self._labels.get((key, offset))) and spans.is_slow and not spans.is_waiting:
+                followed.append(spans)
+                work.operator_labels[key, offset] = label
+                work.sites_of(self._sites[key].code).operators[offset] = self._sites[key].operators[offset]
+        if any(spans.calls_python for spans in followed):
+            for sites in self._sites.values():
+                if sites.is_callback:
+                    work.sites_of(sites.code).is_callback = True
+        return work
+
+    def _is_work(self, callee: Callee, spans: _Spans, is_long: bool) -> bool:
+        if callee.includes_python:
+            return True
+        if spans.is_slow:
+            return not spans.is_waiting
+        # A quick native call is a kernel too, unless it only passes its work to Python, or comes so many times
+        # that the capture would not fit in memory.
+        is_endless = is_long and any(self._call_looks[place] > _LOOKS_PER_SITE for place in spans.places)
+        return callee.is_certain and not spans.calls_python and not is_endless

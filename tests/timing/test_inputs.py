@@ -1,0 +1,91 @@
+"""Calls that overwrite their inputs, leave the finite numbers, or use a device that cannot be timed."""
+
+import numpy as np
+import pytest
+import torch
+
+import kbench
+
+QUICK = {"warmup_ms": 1, "iters": 12, "device": "cpu"}
+
+
+def through_numpy(tensor):
+    tensor.numpy()[...] += 1
+
+
+def in_inference_mode(tensor):
+    with torch.inference_mode():
+        tensor.add_(1)
+
+
+@pytest.mark.parametrize(
+    ("make", "overwrite"),
+    [
+        (torch.clone, torch.Tensor.exp_),
+        (torch.clone, through_numpy),
+        (torch.clone, torch.Tensor.t_),
+        (torch.clone, lambda tensor: tensor.unsqueeze_(0).mul_(2)),
+        (lambda values: values.clone().t(), torch.Tensor.exp_),
+        (torch.nn.Parameter, lambda weight: weight.data.mul_(2)),
+        (torch.inference_mode()(torch.clone), in_inference_mode),
+        (lambda values: values.numpy().copy(), lambda array: np.exp(array, out=array)),
+    ],
+)
+def test_every_call_sees_the_inputs_as_they_were_given(make, overwrite):
+    given = [make(torch.rand(2, 3)) for _ in range(3)]
+    originals, seen = [value.tolist() for value in given], []
+
+    def call(nested):
+        seen.append(nested["x"][0].tolist())
+        overwrite(nested["x"][0])
+
+    kbench.measure_all({"a": call, "b": call}, inputs=[({"x": [value]},) for value in given], **QUICK)
+    assert all(values in originals for values in seen)
+    assert [value.tolist() for value in given] == originals
+
+
+def test_restoring_is_not_a_kernel():
+    result = kbench.measure(torch.Tensor.exp_, inputs=[(torch.rand(100),)], **QUICK)
+    assert [(kernel.name, kernel.count) for kernel in result.kernels] == [("aten::exp_", 12)]
+
+
+def test_an_input_that_is_only_read_is_never_written():
+    weight = torch.tensor([1.0, torch.nan])
+    kbench.measure(torch.sin, inputs=[(weight,)], **QUICK)
+    assert weight._version == 0
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"loss": x.sum().item()}, torch.Tensor.numpy])
+def test_an_output_that_stops_being_finite_gets_no_time(wrap):
+    state = torch.rand(100)
+    result = kbench.measure(lambda: wrap(state.exp_()), **QUICK)
+    assert (result.kernel_time_us, result.wall_time_us) == (None, None)
+    assert "setup" in result.error and "setup" in repr(result)
+    assert kbench.measure(lambda: wrap(state.exp_()), setup=state.uniform_, **QUICK).kernel_time_us
+
+
+def test_an_output_that_was_never_finite_is_timed():
+    inputs = [(torch.ones(4),), (torch.zeros(4),)]
+    assert kbench.measure(torch.log, inputs=inputs, **QUICK).kernel_time_us
+    assert kbench.measure(torch.log, inputs=inputs[::-1], **QUICK).kernel_time_us
+
+
+META = torch.ones(4, device="meta")
+
+
+@pytest.mark.parametrize(
+    ("fn", "inputs"),
+    [
+        (torch.sin, [(META,)]),
+        (lambda: torch.ones(4, device="meta"), None),
+        (lambda: (META + 1).numel(), None),
+        (torch.nn.Linear(4, 4, device="meta").reset_parameters, None),
+    ],
+)
+def test_a_device_that_cannot_be_timed_is_refused_by_name(fn, inputs):
+    with pytest.raises(kbench.BadInputError, match="on the meta device"):
+        kbench.measure(fn, inputs=inputs, **QUICK)
+
+
+def test_a_meta_tensor_may_lend_its_shape():
+    assert kbench.measure(lambda: torch.ones(META.shape), **QUICK).kernel_time_us

@@ -1,0 +1,203 @@
+"""Work that is no torch operator on the calling thread: what counts as a kernel, and under which name."""
+
+import ctypes
+import functools
+import hashlib
+import json
+import operator
+import subprocess
+import sys
+import threading
+import time
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import numba
+import numpy as np
+import pytest
+import torch
+
+import kbench
+from kbench.timing.spins import custom_operator_spin, numba_spin, operator_spin, spin_in_python
+from kbench.torch_private import light_range
+
+QUICK = {"warmup_ms": 1, "iters": 12, "device": "cpu"}
+ARRAY, TENSOR = np.ones((200, 200)), torch.ones(200, 200)
+HOLDER = types.SimpleNamespace(arrays=[ARRAY, ARRAY], numbers=list(range(20_000)), text="x" * 500_000)
+LIBC = ctypes.CDLL(None)
+
+
+def rows(fn, **options):
+    """Each kernel's launches per call."""
+    result = kbench.measure(fn, **{**QUICK, **options})
+    return {kernel.name: kernel.count / result.metrics["calls"] for kernel in result.kernels}
+
+
+def assign(array):
+    array[:] = 2
+
+
+@pytest.mark.parametrize(
+    ("fn", "expected"),
+    [
+        (lambda: ARRAY @ ARRAY, {"numpy: a @ b": 1}),
+        (lambda: ARRAY + 2 * ARRAY, {"numpy: a + b": 1, "numpy: a * b": 1}),
+        (lambda: -HOLDER.arrays[0] < ARRAY.T, {"numpy: -a": 1, "numpy: a < b": 1}),
+        (lambda: ARRAY * 2 if HOLDER else ARRAY * 3, {"numpy: a * b": 1}),
+        (lambda: TENSOR.numpy() @ TENSOR.numpy(), {"native: a @ b": 1}),
+        (functools.partial(assign, ARRAY.copy()), {"numpy: a[i] = b": 1}),
+        (lambda: np.exp(ARRAY), {"numpy::exp": 1}),
+        (functools.partial(np.dot, ARRAY, ARRAY), {"numpy::dot": 1}),
+        (ARRAY.cumsum, {"numpy::ndarray.cumsum": 1}),
+        (lambda: np.add.reduce(ARRAY), {"numpy::add.reduce": 1}),
+        (lambda: operator.matmul(ARRAY, ARRAY), {"numpy::matmul": 1}),
+        (lambda: list(map(np.sin, HOLDER.arrays)), {"numpy::sin": 1}),
+        (lambda: sum(HOLDER.arrays), {"numpy::sum": 1}),
+        (lambda: LIBC.strlen(b"x" * 100_000), {"ctypes::strlen": 1}),
+        (lambda: hashlib.sha256(ARRAY), {"hashlib::openssl_sha256": 1}),
+        (lambda: TENSOR.sin() @ TENSOR.cos(), {"aten::sin": 1, "aten::cos": 1, "aten::matmul": 1}),
+    ],
+)
+def test_native_work_has_a_row(fn, expected):
+    found = rows(fn)
+    assert {name: found.get(name) for name in expected} == expected
+    assert not [name for name in found.keys() - expected.keys() if not name.startswith("aten::")]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda: spin_in_python(200),
+        lambda: time.sleep(0.0005),
+        lambda: LIBC.usleep(2000),
+        lambda: sorted(HOLDER.numbers),
+        lambda: -1 in HOLDER.numbers,
+        lambda: HOLDER.text + HOLDER.text,
+        lambda: [0] * len(HOLDER.text),
+        lambda: json.dumps(HOLDER.numbers),
+    ],
+)
+def test_python_sleeping_and_waiting_are_overhead(fn):
+    result = kbench.measure(fn, bytes=8000, **QUICK)
+    assert (result.kernel_time_us, result.bandwidth_gb_s, result.kernels) == (None, None, [])
+    assert result.wall_time_us > 0 and result.warnings[0].code == "no_kernels"
+
+
+def leaf_event(duration_us):
+    with light_range("any name at all"):
+        spin_in_python(duration_us)
+
+
+@pytest.mark.parametrize(
+    ("make_spin", "name"),
+    [
+        (numba_spin, "numba::spin"),
+        (lambda: functools.partial(custom_operator_spin(), TENSOR), "kbench::custom_spin"),
+        (lambda: functools.partial(custom_operator_spin(), TENSOR.clone().requires_grad_()), "kbench::custom_spin"),
+        (lambda: leaf_event, "any name at all"),
+    ],
+)
+def test_a_kernel_behind_python_counts_whole_and_alone(make_spin, name, tmp_path, cli):
+    spin = make_spin()
+    result = kbench.measure(lambda: (spin_in_python(3000), spin(500)), trace="t.json", **QUICK)
+    assert 475 <= result.kernel_time_us < 3000
+    assert [(kernel.name, kernel.count) for kernel in result.kernels] == [(name, 12)]
+    events = json.loads((tmp_path / "t.json").read_bytes())["traceEvents"]
+    assert sum(event["name"] == name and "kbench_call" in event["args"] for event in events) == 12
+    [surveyed] = json.loads(cli("trace t.json --json -").out)["results"]
+    assert surveyed["metrics"]["kernel_time_us"] == pytest.approx(result.metrics["kernel_time_raw_us"])
+
+
+def test_python_that_native_code_calls_back_is_overhead():
+    spin = numba_spin()
+
+    @numba.njit
+    def with_callback():
+        spin(500)
+        with numba.objmode():
+            spin_in_python(3000)
+        spin(500)
+
+    assert 950 <= kbench.measure(with_callback, **QUICK).kernel_time_us < 3000
+
+
+def test_an_exception_ends_its_kernel():
+    def call():
+        for step in (lambda: (ARRAY + 1)[np.full(5000, 999)], lambda: np.dot(ARRAY, ARRAY[:3])):
+            try:
+                step()
+            except (IndexError, ValueError):
+                spin_in_python(3000)
+
+    assert kbench.measure(call, **QUICK).kernel_time_us < 3000
+
+
+def test_one_line_that_calls_python_and_native_code_in_turn():
+    steps = [functools.partial(spin_in_python, 3000), functools.partial(numba_spin(), 500), dict]
+    assert 475 <= kbench.measure(lambda: [step() for step in steps], **QUICK).kernel_time_us < 3000
+
+
+def test_work_that_only_a_later_input_does_is_found():
+    spin = numba_spin()
+    found = rows(lambda is_last: spin(20) if is_last else TENSOR.sum(), inputs=[(False,)] * 11 + [(True,)])
+    assert found["numba::spin"] == 1 / 12
+
+
+def test_code_that_was_compiled_earlier_counts():
+    compiled = torch.compile(lambda x: x.sin().cos())
+    compiled(TENSOR)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        [name] = rows(compiled, inputs=[(TENSOR,)])
+    assert name.startswith("inductor::cpp_fused")
+
+
+@pytest.mark.parametrize("make_spin", [operator_spin, numba_spin])
+def test_a_worker_thread_counts(make_spin):
+    spin = make_spin()
+    with ThreadPoolExecutor(1) as pool:
+        result = kbench.measure(lambda: (pool.submit(spin, 500).result(), spin(500)), **QUICK)
+    assert result.kernel_time_us > 900 and [kernel.count for kernel in result.kernels] == [24]
+
+
+def test_an_unrelated_thread_does_not_count():
+    stop = threading.Event()
+
+    def load():
+        while not stop.is_set():
+            TENSOR.cos()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(load)
+        try:
+            found = rows(lambda: (TENSOR.sin(), time.sleep(0.001)))
+        finally:
+            stop.set()
+    assert found == {"aten::sin": 1}
+
+
+def test_other_monitoring_tools_keep_their_events():
+    tool, lines = sys.monitoring.COVERAGE_ID, []
+    if sys.monitoring.get_tool(tool):
+        pytest.skip("a coverage tool is running")
+
+    def call():
+        return ARRAY @ ARRAY
+
+    sys.monitoring.use_tool_id(tool, "coverage")
+    sys.monitoring.register_callback(tool, sys.monitoring.events.LINE, lambda *place: lines.append(place))
+    sys.monitoring.set_local_events(tool, call.__code__, sys.monitoring.events.LINE)
+    try:
+        assert rows(call) == {"numpy: a @ b": 1}
+        lines.clear()
+        call()
+    finally:
+        sys.monitoring.set_local_events(tool, call.__code__, 0)
+        sys.monitoring.free_tool_id(tool)
+    assert len(lines) == 1 and "kbench" not in map(sys.monitoring.get_tool, range(6))
+
+
+def test_at_a_debuggers_prompt():
+    program = "import kbench, numpy\na = numpy.ones((99, 99))\nbreakpoint()\nprint('went', 'on')"
+    typed = "p kbench.measure(lambda: a @ a, warmup_ms=1, iters=6).kernels[0].name\ncontinue\n"
+    output = subprocess.run([sys.executable, "-c", program], input=typed, capture_output=True, text=True, check=True)
+    assert "'numpy: a @ b'" in output.stdout and "went on" in output.stdout
