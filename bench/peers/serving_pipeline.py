@@ -40,7 +40,7 @@ def known():
 def copy_threads():
     """The threads and hand-overs that a GPU gets, though with no CUDA call in them."""
     with (
-        mock.patch.object(Cpu, "is_asynchronous", True),
+        mock.patch.object(Cpu, "has_streams", True),
         mock.patch.object(lanes, "new_lane", lambda _: lanes.HostLane()),
         mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor),
     ):

@@ -55,8 +55,6 @@ def _verdict(result: Result) -> str:
         return ""
     overhead_pct = result.metrics["overhead_pct"]
     outside = f"{percent_text(overhead_pct)} of wall time is outside kernels"
-    if not result.is_rated:
-        return f"No verdict: {outside}, in Python or in work that Kineto cannot see."
     if overhead_pct < _PARTLY_LAUNCH_BOUND_PCT:
         return f"Not launch-bound: {outside}, so only faster kernels help."
     degree = "Launch-bound" if overhead_pct >= _LAUNCH_BOUND_PCT else "Partly launch-bound"

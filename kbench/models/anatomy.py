@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +12,9 @@ from torch.autograd.profiler import record_function
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from kbench.models.costs import FORWARDING, Cost, cost_of
-from kbench.timing.case import Case
 from kbench.timing.devices.device import Device
 from kbench.timing.recording import Block, record
-from kbench.timing.session import Measured
+from kbench.timing.runner import Runner
 from kbench.trace.attribute import launching_operators
 from kbench.trace.events import Event, Trace, by_start
 from kbench.trace.read import decode_json
@@ -40,15 +39,12 @@ class Anatomy:
     peak_allocated_bytes: int  # beyond what was allocated before the call
 
 
-def dissect(case: Case, measured: Measured, root: torch.nn.Module | None) -> Anatomy:
+def dissect(runner: Runner, root: torch.nn.Module | None, ignored_threads: Collection[int | str] = ()) -> Anatomy:
     """With no `root` there are no module names: hooks would make a compiled model compile again."""
-    runner = measured.runner.calling(case)
     device = runner.device
     runner.warm(0, 1)
     with _module_ranges(root) if root is not None else contextlib.nullcontext():
-        recording = record(
-            device, [Block(runner, 0, 1)], "pass --no-profile", measured.sampler.ignored_threads, in_detail=True
-        )
+        recording = record(device, [Block(runner, 0, 1)], "pass --no-profile", ignored_threads, in_detail=True)
     trace, [call] = recording.trace, recording.calls[runner]
     events = decode_json(recording.content, dict[str, Any])["traceEvents"]
     work = call.in_launch_order()

@@ -45,7 +45,9 @@ def benchmark_model(spec: ModelSpec, settings: Settings, use_compile: bool = Fal
                 result.metrics["samples_per_s"] = model.batch_size / result.metrics["wall_time_us"] * 1e6
             if settings.profile:
                 named = module.inner if isinstance(module, ByKeyword) else module
-                anatomy = dissect(case, measured, None if use_compile else named)
+                anatomy = dissect(
+                    measured.runner.calling(case), None if use_compile else named, measured.sampler.ignored_threads
+                )
                 weight_bytes = _stored_bytes([*module.parameters(), *module.buffers()])
                 held_bytes = weight_bytes + _stored_bytes(tensors_in(inputs[0]))
                 result.metrics |= {

@@ -16,6 +16,7 @@ from kbench.errors import BadInputError
 from kbench.timing.case import Case
 from kbench.timing.devices.choose import TIMED_KINDS
 from kbench.timing.inputs import InputBackups, InputProbe
+from kbench.timing.state import zeroed_allocations
 from kbench.torch_private import leaves_of, tensors_in
 
 
@@ -47,6 +48,20 @@ def first_call(case: Case) -> FirstCall:
     finite = finite_outputs(output)
     overwritten = probe.restore_overwritten()
     return FirstCall(time_ms, finite, InputBackups(case.inputs, overwritten) if overwritten else None)
+
+
+def is_still_finite(case: Case, first: FirstCall, last_finite_outputs: set[int] | None) -> bool:
+    """Infinities and NaNs take other paths through a kernel, at other speeds."""
+    if first.finite_outputs <= (last_finite_outputs or set()):
+        return True
+    if case.setup:
+        case.setup()
+    with zeroed_allocations():  # what torch.empty returns may hold any value, and says nothing of the work
+        output = case.fn(*case.inputs[0])
+    is_finite = first.finite_outputs <= finite_outputs(output)
+    if first.backups:
+        first.backups.restore(0)
+    return is_finite
 
 
 def finite_outputs(output: Any) -> set[int]:

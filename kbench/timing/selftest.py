@@ -73,7 +73,7 @@ def _check_spins(device: Device, settings: Settings) -> tuple[list[TimerCheck], 
 def _check_host_kernels(device: Device, settings: Settings) -> tuple[list[TimerCheck], list[Result]]:
     """The kinds of work that Kineto alone misses or misreads on a CPU."""
     spin_us, spin = device.test_spins_us[1], device.spin_kernel()
-    vector, matrix = torch.randn(65_536), np.ones((128, 128), np.float32)
+    vector, array = torch.randn(65_536), np.ones(65_536)
     with ThreadPoolExecutor(1) as pool:
         spins: dict[str, Callable[[], object]] = {
             "a numba kernel": functools.partial(numba_spin(), spin_us),
@@ -83,7 +83,7 @@ def _check_host_kernels(device: Device, settings: Settings) -> tuple[list[TimerC
         cases = [Case(name=name, fn=after_host_delay(fn)) for name, fn in spins.items()]
         cases += [
             Case(name="relu", fn=vector.relu),
-            Case(name="NumPy's @", fn=lambda: matrix @ matrix),
+            Case(name="NumPy's /", fn=lambda: array / array),
             Case(name="exp_ on its input", fn=torch.Tensor.exp_, inputs=[(vector.clone(),)]),
         ]
         results = measure_cases(cases, settings)

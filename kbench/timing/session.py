@@ -15,7 +15,7 @@ from kbench.timing.case import Case
 from kbench.timing.devices import graphs
 from kbench.timing.devices.choose import open_device
 from kbench.timing.devices.device import Device
-from kbench.timing.first_call import FirstCall, finite_outputs, first_call
+from kbench.timing.first_call import FirstCall, first_call, is_still_finite
 from kbench.timing.native.debuggers import with_events_on
 from kbench.timing.reading import Reading
 from kbench.timing.runner import Runner, cache_flusher
@@ -122,7 +122,7 @@ def _measure_on(device: Device, begun: Sequence[tuple[Case, FirstCall]], setting
     measured = []
     for (case, first), runner, warmup in zip(begun, runners, warmups, strict=True):
         reading = sampler.reading(runner)
-        if _is_still_finite(case, first, runner):
+        if is_still_finite(case, first, runner.last_finite_outputs):
             result = summarise(case, reading, warmup)
             result.metrics["first_call_ms"] = first.time_ms
             result.warnings = notices.notices_on(reading, device, settings) + list(filter(None, shared_notices))
@@ -133,20 +133,6 @@ def _measure_on(device: Device, begun: Sequence[tuple[Case, FirstCall]], setting
         result.environment = environment
         measured.append(Measured(result, runner, reading, warmup, sampler))
     return measured
-
-
-def _is_still_finite(case: Case, first: FirstCall, runner: Runner) -> bool:
-    """Infinities and NaNs take other paths through a kernel, at other speeds."""
-    if not first.finite_outputs:
-        return True
-    finite_now = runner.last_finite_outputs
-    if finite_now is None:
-        if case.setup:
-            case.setup()
-        finite_now = finite_outputs(case.fn(*case.inputs[0]))
-        if first.backups:
-            first.backups.restore(0)
-    return first.finite_outputs <= finite_now
 
 
 def _method(device: Device, settings: Settings, flush_bytes: int) -> Params:

@@ -1,6 +1,7 @@
 """The caller's process-wide state, put back after a measurement."""
 
 import contextlib
+import ctypes
 import gc
 import random
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 _LARGEST_REUSED_BLOCK_BYTES = (32 << 20) - (1 << 16)
+_M_PERTURB = -6
 
 
 @contextlib.contextmanager
@@ -32,6 +34,17 @@ def settle_allocator() -> None:
     A kernel with a 4 MB output would read twice as slow, or not, by what the process happened to do before.
     """
     np.empty(_LARGEST_REUSED_BLOCK_BYTES, np.uint8)
+
+
+@contextlib.contextmanager
+def zeroed_allocations() -> Iterator[None]:
+    """Under glibc, host memory that is allocated meanwhile holds zeros, and not what was there before."""
+    set_option = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
+    set_option(_M_PERTURB, 0xFF)  # new blocks get this byte's complement
+    try:
+        yield
+    finally:
+        set_option(_M_PERTURB, 0)
 
 
 @contextlib.contextmanager

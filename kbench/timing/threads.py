@@ -1,5 +1,6 @@
 """Tells the threads that work for a call from those that only run beside it."""
 
+import threading
 import time
 from collections.abc import Sequence
 
@@ -21,4 +22,4 @@ def unrelated_threads(device: Device, runners: Sequence[Runner]) -> set[int | st
     idle_s = min(max(_LEAST_IDLE_S, 3 * max(runner.call_us for runner in runners) / 1e6), _MOST_IDLE_S)
     with watching(native_work):
         content = profiler.capture(device, lambda: time.sleep(idle_s), all_threads=True)
-    return {event.tid for event in parse_trace(content, "Kineto's capture").host_ranges}
+    return {event.tid for event in parse_trace(content, "Kineto's capture").host_ranges} - {threading.get_native_id()}

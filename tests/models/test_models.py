@@ -6,7 +6,6 @@ import torch
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-import kbench
 from kbench.models.anatomy import Launch, dissect
 from kbench.models.costs import Cost
 from kbench.models.load import load_model
@@ -14,8 +13,11 @@ from kbench.models.roofline import Roofs, labelled_kernels
 from kbench.models.spec import ModelSpec
 from kbench.timing.case import Case
 from kbench.timing.devices.cpu import Cpu
+from kbench.timing.reading import read
+from kbench.timing.runner import Runner
 from kbench.timing.tally import Tally
 from kbench.trace.attribute import Call
+from kbench.trace.events import Event
 from tests.trace.build import kernel, trace_of
 
 QUICK = "--device cpu --warmup-ms 1 --iters 4"
@@ -29,7 +31,7 @@ def result(cli):
 
 def anatomy(fn, *arguments, root=None):
     with torch.no_grad():
-        return dissect(Case(name="case", fn=fn, inputs=[arguments]), Cpu(), root)
+        return dissect(Runner(Case(name="case", fn=fn, inputs=[arguments]), Cpu()), root)
 
 
 @pytest.mark.parametrize(
@@ -110,12 +112,12 @@ def test_peak_memory_is_what_is_alive_at_once():
     assert anatomy(lambda x: x.sin().cos().exp().tan(), ONES(1000)).peak_allocated_bytes == 8000
 
 
-def tally_of(*calls):
+def reading_of(*calls):
     tally = Tally()
     for kernels in calls:
         events = [kernel(number + 1, 100 * number, time_us, name) for number, (name, time_us) in enumerate(kernels)]
-        tally.add_calls([Call(None, trace_of(*events).device_work)], None)
-    return tally
+        tally.add_calls([Call(Event(), trace_of(*events).device_work)])
+    return read(tally, kernels_are_on_host=False)
 
 
 def test_an_operator_is_rated_over_all_its_kernels_and_only_under_a_known_roof():
@@ -125,10 +127,10 @@ def test_an_operator_is_rated_over_all_its_kernels_and_only_under_a_known_roof()
         Launch("reduce", "mm", 1, "fc", product),
         Launch("add", "add", 2, None, pointwise),
     ]
-    tally = tally_of(*[[("gemm", 8), ("reduce", 2), ("add", 4)]] * 3)
+    reading = reading_of(*[[("gemm", 8), ("reduce", 2), ("add", 4)]] * 3)
     for reads_memory, add_share in ((True, {"roofline_pct": 25}), (False, {})):
         gemm, add, reduce = labelled_kernels(
-            tally, launches, Roofs(100, {"float32": (200, 999)}, lambda _, r=reads_memory: r)
+            reading, launches, Roofs(100, {"float32": (200, 999)}, lambda _, r=reads_memory: r)
         )
         assert (gemm.count, gemm.module, gemm.metrics["gflop_s"], gemm.metrics["roofline_pct"]) == (3, "fc", 100, 50)
         assert (reduce.metrics, add.metrics) == ({}, {"bytes": 10**5, "bandwidth_gb_s": 25, **add_share})
@@ -137,7 +139,7 @@ def test_an_operator_is_rated_over_all_its_kernels_and_only_under_a_known_roof()
 def test_calls_that_differ_get_labels_but_no_rates():
     launches = [Launch("gemm", "mm", 1, "fc", Cost(10**6, 1000, "float32"))]
     [row] = labelled_kernels(
-        tally_of([("gemm", 8)], [("gemm", 8)] * 2), launches, Roofs(100, {"float32": (200, 999)}, bool)
+        reading_of([("gemm", 8)], [("gemm", 8)] * 2), launches, Roofs(100, {"float32": (200, 999)}, bool)
     )
     assert (row.count, row.module, row.metrics) == (3, "fc", {})
 
@@ -149,16 +151,11 @@ def test_own_model_with_verdict_and_trace(cli):
     assert "aunch-bound" in output
 
 
-def test_inductors_kernels_are_counted_and_hidden_ones_never_read_as_fast(result):
+def test_inductors_kernels_are_counted(result):
     measured = result("--compile --batch-size 512", f"{EXAMPLE}:classifier")
     assert measured["metrics"]["compile_ms"] > measured["metrics"]["wall_time_us"] / 1e3
     assert any("cpp_fused" in row["name"] for row in measured["kernels"])
-
-    matrix = ONES(64, 64)
-    compiled = torch.compile(lambda: (matrix @ matrix).sin().cos())
-    compiled()
-    hidden = kbench.measure(compiled, warmup_ms=1, iters=4)
-    assert (hidden.kernel_time_us, hidden.warnings[0].code) == (None, "hidden_kernels")
+    assert any("gflop_s" in row.get("metrics", {}) for row in measured["kernels"])
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def started(predict, device, workers):
 
 
 def doubling(device, duration_s):
-    if device.is_asynchronous:
+    if device.has_streams:
         return lambda tensor: device.launch("compute", lambda t: t * 2, tensor, duration_s())
     return lambda tensor: time.sleep(duration_s()) or tensor * 2
 
@@ -209,7 +209,7 @@ def test_concurrency_is_reported_as_it_was_reached(run):
 
 def test_utilisation_is_sampled_only_after_warmup(run, gpu):
     calls_by_reading = []
-    gpu.nvml.utilisation_pct = lambda: calls_by_reading.append(len(gpu.log)) or 40
+    gpu.utilisation_pct = lambda: calls_by_reading.append(len(gpu.log)) or 40
     result = run(doubling(gpu, lambda: 0.12), gpu, num_workers=2, num_iters=4)
     assert result.metrics["gpu_utilisation_pct"] == 40
     assert min(calls_by_reading) >= 2 * 3

@@ -9,7 +9,6 @@ from kbench.models.spec import ModelSpec
 from kbench.serving import benchmark
 from kbench.serving.settings import PipelineSettings
 from kbench.timing.devices.choose import open_device
-from kbench.timing.selftest import spin_kernel
 from tests.serving.models import Calling
 
 pytestmark = pytest.mark.gpu
@@ -19,7 +18,7 @@ SPIN_US = 5000
 @pytest.fixture
 def model(monkeypatch):
     """64 MB in and out, round a kernel of known duration."""
-    spin = spin_kernel(open_device("cuda"))
+    spin = open_device("cuda").spin_kernel()
     module = Calling(lambda tensor: spin(SPIN_US) or tensor + 1)
     model = Model(module, lambda generator: (torch.rand(16, 1 << 20, generator=generator),), 16)
     monkeypatch.setattr(benchmark, "load_model", lambda *_: model)

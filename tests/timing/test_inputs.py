@@ -70,6 +70,17 @@ def test_an_output_that_was_never_finite_is_timed():
     assert kbench.measure(torch.log, inputs=inputs[::-1], **QUICK).kernel_time_us
 
 
+def test_memory_that_was_never_written_may_hold_anything():
+    calls = []
+
+    def call():
+        torch.full((50_000,), torch.nan if calls else 1.0)  # freed at once, for the next line to reuse
+        calls.append(None)
+        return torch.empty(50_000)
+
+    assert all(kbench.measure(call, **QUICK).kernel_time_us and not calls.clear() for _ in range(3))
+
+
 META = torch.ones(4, device="meta")
 
 

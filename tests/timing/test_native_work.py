@@ -147,16 +147,15 @@ def test_code_that_was_compiled_earlier_counts():
     compiled = torch.compile(lambda x: x.sin().cos())
     compiled(TENSOR)
     with torch.compiler.set_stance("fail_on_recompile"):
-        [name] = rows(compiled, inputs=[(TENSOR,)])
-    assert name.startswith("inductor::cpp_fused")
+        assert rows(compiled, inputs=[(TENSOR,)]) == {"inductor::cpp_fused_cos_sin_0": 1}
 
 
 @pytest.mark.parametrize("make_spin", [operator_spin, numba_spin])
 def test_a_worker_thread_counts(make_spin):
     spin = make_spin()
     with ThreadPoolExecutor(1) as pool:
-        result = kbench.measure(lambda: (pool.submit(spin, 500).result(), spin(500)), **QUICK)
-    assert result.kernel_time_us > 900 and [kernel.count for kernel in result.kernels] == [24]
+        result = kbench.measure(lambda: (pool.submit(spin, 3000).result(), spin(3000)), **QUICK)
+    assert result.kernel_time_us > 4000 and [kernel.count for kernel in result.kernels] == [24]
 
 
 def test_an_unrelated_thread_does_not_count():

@@ -30,12 +30,13 @@ _INDUCTOR_KERNEL = re.compile(r"c[a-z0-9]{40,}\.kernel")  # the module of one th
 _ACTS_ON_ARGUMENT = {abs, divmod, pow, round, sum}
 _CONSUMES_ARGUMENT = {list, tuple}
 _ANY_C_FUNCTION = ctypes.CFUNCTYPE(None).__base__
+_NUMPY_DISPATCHER = type(np.dot)
 
 
 class Callee(NamedTuple):
     name: str  # library::function, the form of an operator's name
     is_certain: bool = True  # False where only a long duration shows that it is work, as for a constructor
-    includes_python: bool = False  # a custom operator counts whole
+    includes_python: bool = False  # it counts whole, as a custom operator does
 
 
 def native_callee(callee: Any, first_argument: Any, caller: FrameType) -> Callee | None:
@@ -59,6 +60,9 @@ def native_callee(callee: Any, first_argument: Any, caller: FrameType) -> Callee
         return _constructor(callee, first_argument, caller)
     if _ANY_C_FUNCTION in kind.__mro__:
         return _named("ctypes", getattr(callee, "__name__", "function"))
+    if kind is _NUMPY_DISPATCHER:  # it asks a line of Python for the arguments' types, then runs what it wraps
+        wrapped = native_callee(callee.__wrapped__, first_argument, caller)
+        return wrapped and wrapped._replace(includes_python=True)
     module = kind.__module__ if "cython" not in kind.__name__ else callee.__module__
     return _named(library_of(module), getattr(callee, "__name__", kind.__name__))
 

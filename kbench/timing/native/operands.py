@@ -14,6 +14,8 @@ import torch
 
 from kbench.timing.native.callees import PYTHON, TORCH, library_of
 
+UNKNOWN_LIBRARY = "native"
+
 # How each operator is written, and how many values it takes from the stack.
 _FORMS = {
     "BINARY_OP": ("a {} b", 2),
@@ -86,7 +88,7 @@ def _deciding_operand(operands: list[Any]) -> Any:
 
 def _library_of_value(value: Any) -> str:
     if value is _UNKNOWN:
-        return "native"
+        return UNKNOWN_LIBRARY
     if isinstance(value, torch.Tensor):
         return TORCH
     return PYTHON if isinstance(value, _SEQUENCES) else library_of(type(value).__module__)

@@ -12,11 +12,12 @@ from typing import Any
 
 from kbench.timing.native.callees import Callee, native_callee
 from kbench.timing.native.hooks import DISABLE, EVENTS, EXCEPTION_EVENTS, PYTHON_FRAME_EVENTS, Hooks, Running, Sites
-from kbench.timing.native.operands import operator_label, operators_in
+from kbench.timing.native.operands import UNKNOWN_LIBRARY, operator_label, operators_in
 from kbench.timing.native.watch import NativeWork, Place
 
 _LOOKS_PER_SITE = 2000  # after that a bytecode runs at full speed, so a long loop does not slow the survey
 _SLOW_NS = 1000  # the interpreter's own bytecodes take a small part of this
+_SURELY_SLOW_NS = 3000  # and stay under this even with cold caches
 _COLD_FACTOR = 10  # how much slower a bytecode can be the only time that it runs
 _WAITING_CPU_SHARE = 0.2
 _LONG_SURVEY_NS = 100_000_000
@@ -29,6 +30,7 @@ class _Spans:
     count: int = 0
     total_ns: int = 0
     longest_ns: int = 0
+    surely_slow_count: int = 0
     most_cpu_share: float = 0.0
     calls_python: bool = False
     places: set[Place] = field(default_factory=set)
@@ -37,6 +39,7 @@ class _Spans:
         self.count += 1
         self.total_ns += elapsed_ns
         self.longest_ns = max(self.longest_ns, elapsed_ns)
+        self.surely_slow_count += elapsed_ns >= _SURELY_SLOW_NS
         self.most_cpu_share = max(self.most_cpu_share, cpu_ns / max(1, elapsed_ns))
 
     @property
@@ -45,6 +48,11 @@ class _Spans:
         if self.count <= 1:
             return self.total_ns >= _COLD_FACTOR * _SLOW_NS
         return (self.total_ns - self.longest_ns) / (self.count - 1) >= _SLOW_NS
+
+    @property
+    def is_surely_slow(self) -> bool:
+        """The test where duration is the only sign of native work."""
+        return self.is_slow and self.surely_slow_count > self.count / 2
 
     @property
     def is_waiting(self) -> bool:
@@ -147,7 +155,9 @@ class _Survey(Hooks):
             else:
                 work.ignored_names.add(callee.name)
         for (key, offset), spans in self._operators.items():
-            if (label := self._labels.get((key, offset))) and spans.is_slow and not spans.is_waiting:
+            label = self._labels.get((key, offset)) or ""
+            is_slow = spans.is_surely_slow if label.startswith(UNKNOWN_LIBRARY) else spans.is_slow
+            if label and is_slow and not spans.is_waiting:
                 followed.append(spans)
                 work.operator_labels[key, offset] = label
                 work.sites_of(self._sites[key].code).operators[offset] = self._sites[key].operators[offset]
@@ -160,7 +170,7 @@ class _Survey(Hooks):
     def _is_work(self, callee: Callee, spans: _Spans, is_long: bool) -> bool:
         if callee.includes_python:
             return True
-        if spans.is_slow:
+        if spans.is_slow if callee.is_certain else spans.is_surely_slow:
             return not spans.is_waiting
         # A quick native call is a kernel too, unless it only passes its work to Python, or comes so many times
         # that the capture would not fit in memory.
