@@ -12,9 +12,10 @@ from kbench.imports import lazy_attributes
 
 if TYPE_CHECKING:
     from kbench import embeddings
-    from kbench.results.files import read_results, write_results
-    from kbench.results.result import Result
-    from kbench.timing.measure import measure, measure_all
+    from kbench.families.functions import measure, measure_all
+    from kbench.report.printable import PrintableResult as Result
+    from kbench.report.printable import read_results
+    from kbench.results.files import write_results
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,10 +31,10 @@ __all__ = [
 
 __getattr__ = lazy_attributes(
     __name__,
-    Result="results.result",
+    Result="report.printable:PrintableResult",
     embeddings="embeddings",
-    measure="timing.measure",
-    measure_all="timing.measure",
-    read_results="results.files",
+    measure="families.functions",
+    measure_all="families.functions",
+    read_results="report.printable",
     write_results="results.files",
 )

@@ -12,13 +12,17 @@ from kbench.errors import BadInputError, describe
 
 
 def lazy_attributes(package: str, /, **module_of: str) -> Callable[[str], Any]:
-    """A module `__getattr__` that imports each name on first use, so that torch loads only when needed."""
+    """A module `__getattr__` that imports each name on first use, so that torch loads only when needed.
+
+    Each name is given its "module", or "module:name" if it has another name there.
+    """
 
     def get(name: str) -> Any:
         if name not in module_of:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        module = importlib.import_module(f"{package}.{module_of[name]}")
-        return module if name == module_of[name] else getattr(module, name)
+        module_name, _, own_name = module_of[name].partition(":")
+        module = importlib.import_module(f"{package}.{module_name}")
+        return module if name == module_name else getattr(module, own_name or name)
 
     return get
 

@@ -66,8 +66,8 @@ def kernel_benchmark(benchmark: Any, request: pytest.FixtureRequest) -> Callable
 
 
 def _measure(fn: Callable[..., Any], options: dict[str, Any], request: pytest.FixtureRequest) -> "Result":
+    from kbench.families.functions import measure
     from kbench.results.store import add_to_store, default_store
-    from kbench.timing.measure import measure
 
     test_id = request.node.nodeid
     if (folder := request.config.getoption("kbench_trace")) and options.get("profile", True):

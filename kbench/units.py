@@ -31,30 +31,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
-def metric_text(name: str, value: float) -> str:
-    """A metric's value with the unit that its name ends in."""
-    if re.search(r"_per_[um]s$", name):
-        return significant(value)
-    if name.endswith("_us"):
-        return time_text(value)
-    if name.endswith("_ms"):
-        return time_text(value * 1e3)
-    if name.endswith("_pct"):
-        return percent_text(value)
-    if name.endswith("bytes"):
-        return bytes_text(value)
-    if name.endswith("_gb_s"):
-        return f"{significant(value)} GB/s"
-    if name.endswith("gflop_s"):
-        return _scaled(value, _FLOP_UNITS)
-    if name.endswith("_per_s"):
-        return f"{significant(value)}/s"
-    return f"{value:,}" if isinstance(value, int) else significant(value)
+def flop_rate_text(gflop_s: float) -> str:
+    return _scaled(gflop_s, _FLOP_UNITS)
 
 
-def with_deviation(name: str, mean: float, deviation: float) -> str:
+def with_deviation(mean_text: str, mean: float, deviation: float) -> str:
     """Both in the mean's unit and to its last digit, as in 22.1 ± 0.4 us."""
-    number, unit = re.split(r"(?<=\d)(?![\d.,])", metric_text(name, mean), maxsplit=1)
+    number, unit = re.split(r"(?<=\d)(?![\d.,])", mean_text, maxsplit=1)
     shown = float(number.replace(",", ""))
     scale = 10 ** round(math.log10(shown / mean)) if shown else 1
     return f"{number} ± {deviation * scale:,.{len(number.partition('.')[2])}f}{unit}"

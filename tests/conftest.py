@@ -30,6 +30,20 @@ def one_thread():
     torch.set_num_threads(1)
 
 
+@pytest.fixture(autouse=True)
+def only_declared_metrics(monkeypatch):
+    """Whatever a command measures in any test must be in the table of metrics, or its direction would be a guess."""
+    from kbench.cli import output
+    from kbench.results.metrics import declared_metric
+
+    def check(results, hand_on=output.hand_to_collector):
+        measured = [result for result in results if result.method.timer or result.method.stopped_by]
+        assert [name for result in measured for name in result.metrics if not declared_metric(name)] == []
+        hand_on(results)
+
+    monkeypatch.setattr(output, "hand_to_collector", check)
+
+
 @pytest.fixture(scope="session")
 def public_data():
     if "KBENCH_TEST_DATA" not in os.environ:

@@ -10,9 +10,11 @@ from typing import Any
 
 import click
 
-from kbench.embeddings.benchmark import Benchmark, run_benchmark
+from kbench.embeddings.family import EmbeddingFamily
 from kbench.embeddings.formats import ROW_BITS
+from kbench.embeddings.settings import EmbeddingSettings
 from kbench.embeddings.workload import Workload
+from kbench.families.run import run_family
 from kbench.tables import table
 from kbench.timing.settings import Settings
 from kbench.units import time_text
@@ -79,8 +81,10 @@ def main(grid: str, match: str, threads: int) -> None:
                 if not all(word in label for word in match.split()):
                     continue
                 settings = Settings(device="cpu", threads=threads, warmup_ms=50, budget_ms=250)
-                results = run_benchmark(
-                    Benchmark(name="grid", workload=case, settings=settings, backends=["kbench", "fbgemm"])
+                results = run_family(
+                    EmbeddingFamily(
+                        EmbeddingSettings(name="grid", workload=case, timing=settings, backends=["kbench", "fbgemm"])
+                    )
                 )
                 ours, theirs = (
                     next(r for r in results if r.params["backend"] == name) for name in ("kbench", "fbgemm")
@@ -95,7 +99,7 @@ def main(grid: str, match: str, threads: int) -> None:
                 limit = f"{share_pct:3.0f}% of peak" if share_pct else " " * 12
                 click.echo(f"{ratio:6.2f}x {time_text(ours.metrics[metric]):>9} {limit}  {label}")
                 kind = "integer" if row_type.startswith("int") else "fp8" if row_type == "fp8" else "fp16 and fp32"
-                where = "out of cache" if "out of" in str(ours.method["cache_state"]) else "in or partly in cache"
+                where = "out of cache" if "out of" in ours.method.cache_state else "in or partly in cache"
                 groups = [f"{kind} rows", f"{kind} rows, {where}"]
                 if share_pct and share_pct < NEAR_MEMORY_LIMIT_PCT:
                     groups.append(f"{kind} rows, out of cache, under {NEAR_MEMORY_LIMIT_PCT}% of peak")

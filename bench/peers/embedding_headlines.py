@@ -4,9 +4,11 @@ import torch
 
 import kbench
 from kbench.embeddings import EmbeddingBags, synthetic
-from kbench.embeddings.benchmark import Benchmark, run_benchmark
+from kbench.embeddings.family import EmbeddingFamily
+from kbench.embeddings.settings import EmbeddingSettings
 from kbench.embeddings.traffic import footprint
 from kbench.embeddings.workload import Workload
+from kbench.families.run import run_family
 from kbench.report.results import render
 from kbench.timing.devices.cpu import Cpu
 from kbench.timing.settings import Settings
@@ -30,8 +32,8 @@ def on_threads(count, bags):
 for tables in (1, 32):
     settings = Settings(device="cpu", threads=1)
     backends = ["kbench", "fbgemm", "torch"]
-    benchmark = Benchmark(name="default", workload=workload(tables), settings=settings, backends=backends)
-    print(render(run_benchmark(benchmark), markdown=True), end="\n\n")
+    benchmark = EmbeddingSettings(name="default", workload=workload(tables), timing=settings, backends=backends)
+    print(render(run_family(EmbeddingFamily(benchmark)), markdown=True), end="\n\n")
 
 for case in (
     workload(32),
@@ -43,7 +45,7 @@ for case in (
     functions = {count: on_threads(count, EmbeddingBags(tables)) for count in (1, 2)}
     one, two = kbench.measure_all(functions, inputs=requests, device="cpu").values()
     metric = "kernel_time_us" if one.kernel_time_us and two.kernel_time_us else "wall_time_us"
-    traffic_gb_s = footprint(case, tables, requests).traffic_bytes / two.metrics[metric] / 1e3
+    traffic_gb_s = footprint(case, tables, requests, Cpu.memory_line_bytes).traffic_bytes / two.metrics[metric] / 1e3
     with preserved_state(threads=2):
         share = traffic_gb_s / Cpu().peak_bandwidth_gb_s()
     ratio = one.metrics[metric] / two.metrics[metric]

@@ -2,9 +2,11 @@
 
 import sys
 
-from kbench.embeddings.benchmark import Benchmark, run_benchmark
+from kbench.embeddings.family import EmbeddingFamily
 from kbench.embeddings.formats import ROW_BITS
+from kbench.embeddings.settings import EmbeddingSettings
 from kbench.embeddings.workload import Workload
+from kbench.families.run import run_family
 from kbench.report.results import render_with_warnings
 from kbench.timing.settings import Settings
 
@@ -15,8 +17,10 @@ LARGE_TABLES_BYTES = 4e9
 def measure(backends, tables=32, rows=100_000, row_type="int4", **options):
     sizes = {"num_embeddings": rows, "dims": 128, "bag_sizes": 20, "row_types": row_type}
     workload = Workload(**{name: (size,) * tables for name, size in sizes.items()}, **options)
-    results = run_benchmark(
-        Benchmark(name="gpu", workload=workload, settings=Settings(device="cuda"), backends=backends)
+    results = run_family(
+        EmbeddingFamily(
+            EmbeddingSettings(name="gpu", workload=workload, timing=Settings(device="cuda"), backends=backends)
+        )
     )
     print(render_with_warnings(results), end="\n\n")
     if any(result.kernel_time_us is None for result in results):

@@ -6,8 +6,9 @@ from unittest import mock
 
 import torch
 
+from kbench.families.run import run_family
 from kbench.models.spec import ModelSpec
-from kbench.serving import benchmark, lanes
+from kbench.serving import family, lanes
 from kbench.serving.settings import PipelineSettings
 from kbench.tables import table
 from kbench.timing.devices.cpu import Cpu
@@ -49,7 +50,7 @@ def copy_threads():
 
 def run(function, **settings):
     spec = ModelSpec(f"{__file__}:{function}")
-    return benchmark.benchmark_pipeline(spec, PipelineSettings(device="cpu", **settings)).metrics
+    return run_family(family.PipelineFamily(spec, PipelineSettings(device="cpu", **settings)))[0].metrics
 
 
 def overhead_rows():

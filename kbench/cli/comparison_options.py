@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from kbench.cli.output import Output
-from kbench.cli.values import Finite, options
+from kbench.cli.values import Finite, option_group
 from kbench.compare.comparison import Comparison
 from kbench.errors import KbenchError
 from kbench.report.comparison import comparison_json, comparison_text
@@ -30,7 +30,7 @@ metric_option = click.option(
 gate_option = click.option(
     "--fail-above", type=Percent(min=0), help="Exit with 1 if a case is slower by more, as in 2.5%."
 )
-plan_options = options(
+plan_options = option_group(
     metric_option,
     click.option("--detect", type=Percent(min=1.5), default="5%", help="Run pairs enough to find a change this small."),
     click.option(

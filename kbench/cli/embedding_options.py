@@ -6,7 +6,7 @@ import click
 
 from kbench.cli.output import output_options
 from kbench.cli.timing_options import timing_options
-from kbench.cli.values import POSITIVE, CommaList, Decorator, Finite, choice, options
+from kbench.cli.values import POSITIVE, CommaList, Decorator, Finite, choice, option_group
 from kbench.embeddings.formats import DEFAULT_FP8_EXPONENT_BIAS, DEFAULT_FP8_EXPONENT_BITS, OUTPUT_BYTES, ROW_BITS
 from kbench.embeddings.spec import BOUNDS_CHECKS, MAX_DIM, MAX_ROWS, POOLINGS
 from kbench.embeddings.workload import MAX_TABLES
@@ -24,18 +24,22 @@ NO_EFFECT = (
 _ROWS, _DIM = click.IntRange(1, MAX_ROWS), click.IntRange(1, MAX_DIM)
 _SCRIPT = click.Path(exists=True, dir_okay=False, executable=True, resolve_path=True)
 
-list_options = options(
-    click.option("--num-embeddings-list", type=CommaList(_ROWS), default="100000", help="Rows, an entry a table."),
-    click.option("--embedding-dim-list", type=CommaList(_DIM), default="128", help="Values a row, an entry a table."),
-    click.option("--bag-size-list", type=CommaList(POSITIVE), default="20", help="Indices a bag, an entry a table."),
+list_options = option_group(
+    click.option("--num-embeddings-list", type=CommaList(_ROWS), default="100000", help="Rows, one entry per table."),
+    click.option(
+        "--embedding-dim-list", type=CommaList(_DIM), default="128", help="Values per row, one entry per table."
+    ),
+    click.option(
+        "--bag-size-list", type=CommaList(POSITIVE), default="20", help="Indices per bag, one entry per table."
+    ),
     click.option("--mixed", is_flag=True, hidden=True),
 )
 
-uniform_options = options(
+uniform_options = option_group(
     click.option("--num-tables", type=click.IntRange(1, MAX_TABLES), default=32),
-    click.option("--num-embeddings", type=_ROWS, default=100_000, help="Rows a table."),
-    click.option("--embedding-dim", type=_DIM, default=128, help="Values a row."),
-    click.option("--bag-size", type=POSITIVE, default=20, help="Indices a bag."),
+    click.option("--num-embeddings", type=_ROWS, default=100_000, help="Rows per table."),
+    click.option("--embedding-dim", type=_DIM, default=128, help="Values per row."),
+    click.option("--bag-size", type=POSITIVE, default=20, help="Indices per bag."),
     click.option("--mixed", is_flag=True, help="Draw each dimension from 0.5 to 1.5 times the given one."),
     click.option(
         "--requests-data-file",
@@ -47,19 +51,19 @@ uniform_options = options(
 
 
 def shared_options(bounds_check_mode: int = 3) -> Decorator:
-    return options(
+    return option_group(
         click.option(
             "--backend",
             type=CommaList(click.STRING),
-            help="kbench, fbgemm, torch or package.module:factory.  [default: kbench, and fbgemm if installed]",
+            help="kbench, fbgemm, torch or package.module:factory.  [default: kbench, and fbgemm or else torch]",
         ),
         click.option("--run-reference", is_flag=True, help="Add the torch backend."),
-        click.option("--batch-size", type=POSITIVE, default=512, help="Bags a table."),
+        click.option("--batch-size", type=POSITIVE, default=512, help="Bags per table."),
         click.option(
             "--weights-precision",
             type=CommaList(choice(ROW_BITS)),
             default="int4",
-            help=f"{', '.join(ROW_BITS)}; or an entry a table.",
+            help=f"{', '.join(ROW_BITS)}; or one entry per table.",
         ),
         click.option("--output-dtype", type=choice(OUTPUT_BYTES), default="fp16"),
         click.option("--pooling", type=choice(POOLINGS), default="sum"),

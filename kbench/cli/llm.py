@@ -19,7 +19,7 @@ from kbench.cli.llm_options import (
     total_requests_option,
 )
 from kbench.cli.output import Output
-from kbench.cli.values import POSITIVE, choice, flag_of, options, was_given
+from kbench.cli.values import POSITIVE, choice, flag_of, option_group, was_given
 from kbench.errors import BadInputError
 from kbench.imports import require_extra
 from kbench.llm.endpoint import PROTOCOLS
@@ -30,20 +30,20 @@ from kbench.results.result import Result
 _ENGINE_OF = {"api_base": "openai", "http_server": "triton", "grpc_server": "triton"}
 _OR_DATASET = f"Most tokens in a reply.  [default: the dataset's, or {DEFAULT_OUTPUT_TOKENS}]"
 
-_engine_options = options(
+_engine_options = option_group(
     click.argument("engine", type=choice(PROTOCOLS)),
     click.option("--api-base", default="http://localhost:8000/v1", help="For openai."),
     click.option("--http-server", default="http://localhost:8000", help="For triton."),
     click.option("--grpc-server", default="localhost:8001", help="For triton."),
 )
-_one_at_a_time_options = options(
+_one_at_a_time_options = option_group(
     _engine_options,
     prompt_file_option,
     prompt_words_option,
     click.option("--iterations", "total_requests", type=POSITIVE, default=10, help="Requests to measure."),
     shared_options(warmup_requests=1),
 )
-_rate_options = options(
+_rate_options = option_group(
     _engine_options,
     click.option("--qps", type=ABOVE_ZERO, default=4, help="Requests in every --t seconds."),
     click.option("--t", "period_s", type=ABOVE_ZERO, default=1, help="The seconds over which --qps is spread."),
@@ -174,4 +174,4 @@ def _run(given: dict[str, Any], expects_full_length: bool = True) -> None:
 
 
 def _was_interrupted(results: Sequence[Result]) -> bool:
-    return results[-1].method["stopped_by"] == "interrupt"
+    return results[-1].method.stopped_by == "interrupt"

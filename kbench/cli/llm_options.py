@@ -6,7 +6,7 @@ import click
 import msgspec
 
 from kbench.cli.output import output_options
-from kbench.cli.values import POSITIVE, Decorator, Finite, choice, flag_of, options, was_given
+from kbench.cli.values import POSITIVE, Decorator, Finite, choice, flag_of, option_group, was_given
 from kbench.errors import BadInputError, blaming
 from kbench.llm.arrivals import ARRIVALS
 from kbench.llm.datasets import MAX_OUTPUT_TOKENS, Row, read_dataset, read_prompt
@@ -27,7 +27,7 @@ prompt_words_option = click.option(
     default=DEFAULT_WORDS,
     help="Length of the prompts made up where none are given.",
 )
-arrival_options = options(
+arrival_options = option_group(
     click.option("--arrivals", type=choice(ARRIVALS), default="constant", help="How paced requests are spaced."),
     click.option("--seed", type=int, default=0, help="For Poisson arrivals."),
     click.option("--duration-s", "--duration", type=ABOVE_ZERO, help="Stop sending after this many seconds."),
@@ -56,7 +56,7 @@ def total_requests_option(default: int) -> Decorator:
 
 def shared_options(warmup_requests: int = 0, temperature: float | None = None, top_k: int | None = None) -> Decorator:
     protocols = [protocol for own in PROTOCOLS.values() for protocol in own]
-    return options(
+    return option_group(
         click.option("--model", help="[default: openai, the first one listed; triton, ensemble]"),
         click.option("--protocol", type=choice(protocols), help="[default: openai, chat; triton, generate-stream]"),
         click.option("--api-key", envvar="KBENCH_API_KEY", show_envvar=True, help="Sent as a bearer token."),

@@ -1,13 +1,11 @@
 """The options that choose a model."""
 
-from typing import Any
-
 import click
 
-from kbench.cli.values import POSITIVE, choice, options
+from kbench.cli.values import POSITIVE, Options, choice, option_group
 from kbench.models.spec import DEFAULT_SEQUENCE_LENGTH, DTYPES, ModelSpec
 
-model_options = options(
+model_options = option_group(
     click.option("--batch-size", type=POSITIVE, help="[default: 1]"),
     click.option(
         "--sequence-length", "--seq-len", type=POSITIVE, help=f"Tokens.  [default: {DEFAULT_SEQUENCE_LENGTH}]"
@@ -17,7 +15,6 @@ model_options = options(
 )
 
 
-def take_model_spec(given: dict[str, Any], name: str) -> ModelSpec:
-    dtype = given.pop("dtype")
-    short_dtype = next((short for short, full in DTYPES.items() if full == dtype), dtype)
-    return ModelSpec(name, given.pop("batch_size"), given.pop("sequence_length"), short_dtype)
+def parse_model_spec(options: Options) -> ModelSpec:
+    short_dtype = next((short for short, full in DTYPES.items() if full == options["dtype"]), options["dtype"])
+    return ModelSpec(options["name"], options["batch_size"], options["sequence_length"], short_dtype)

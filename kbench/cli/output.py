@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,9 @@ from typing import Any
 import click
 import msgspec
 
-from kbench.cli.values import options
+from kbench.cli.values import Options, option_group
 from kbench.errors import BadInputError
-from kbench.files import check_writable, redirected, write_whole
+from kbench.files import PathLike, check_writable, redirected, write_whole
 from kbench.report.results import render, warning_lines
 from kbench.results.files import encode_results
 from kbench.results.result import Result
@@ -23,7 +23,7 @@ STANDARD_OUTPUT = "-"
 markdown_option = click.option("--markdown", is_flag=True, help="Print Markdown, for a pull request.")
 json_option = click.option("--json", "json_path", metavar="FILE", help="Write JSON too; - for standard output.")
 save_option = click.option("--save", is_flag=True, help="Add the run to the store: .kbench, or KBENCH_STORE.")
-output_options = options(json_option, save_option, markdown_option)
+output_options = option_group(json_option, save_option, markdown_option)
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,16 @@ class Output:
     json_path: str | None
     markdown: bool = False
     save: bool = False
+
+    @classmethod
+    def parse(cls, options: Options, other_files: Sequence[PathLike] = ()) -> "Output":
+        """Checks that the output options can be honoured, and would overwrite none of the command's `other_files`."""
+        output = cls(options["json_path"], options.get("markdown", False), options.get("save", False))
+        if output.json_path is not None:
+            check_output_path(output.json_path, "--json", [Path(file) for file in other_files])
+        if output.save:
+            check_writable(default_store() / "run.json", "--save")
+        return output
 
     @classmethod
     def take_from(cls, given: dict[str, Any], inputs: Sequence[Path] = ()) -> "Output":
@@ -65,11 +75,13 @@ class Output:
         with_table: bool = True,
         with_warnings: bool = True,
     ) -> None:
-        """Run `measure`, then store and print its results. Exits with 1 if any of them is a failure."""
-        print(end="", flush=True)
-        with redirected(1, to=2), contextlib.redirect_stdout(sys.stderr):  # what users' code prints is no result
+        with prints_to_stderr():
             results = measure()
         sections = ([render(results, self.markdown)] if with_table else []) + (details(results) if details else [])
+        self.publish(results, sections, with_warnings)
+
+    def publish(self, results: Sequence[Result], sections: Sequence[str], with_warnings: bool = True) -> None:
+        """Store `results` and print `sections`. Exits with 1 if any of the results is a failure."""
         try:
             hand_to_collector(results)
             if self.save:
@@ -80,6 +92,14 @@ class Output:
             click.echo(line, err=True)
         if any(result.is_incomplete for result in results):
             click.get_current_context().exit(1)
+
+
+@contextlib.contextmanager
+def prints_to_stderr() -> Iterator[None]:
+    """What users' code prints is no result, so it must stay out of standard output."""
+    print(end="", flush=True)
+    with redirected(1, to=2), contextlib.redirect_stdout(sys.stderr):
+        yield
 
 
 def check_output_path(path: str, option: str, inputs: Sequence[Path] = ()) -> None:

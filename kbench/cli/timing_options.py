@@ -4,11 +4,10 @@ import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import click
 
-from kbench.cli.values import Decorator, Finite, choice, options, was_given
+from kbench.cli.values import Decorator, Finite, Options, choice, option_group, was_given
 from kbench.errors import BadInputError
 from kbench.files import PathLike, check_writable
 from kbench.results.result import Result
@@ -21,7 +20,7 @@ threads_option = click.option("--threads", type=click.IntRange(1, MAX_THREADS), 
 
 
 def timing_options(budget_ms: float = Settings.budget_ms) -> Decorator:
-    return options(
+    return option_group(
         device_option,
         threads_option,
         click.option("--warmup-ms", type=Finite(min=0), help="Warm up this long.  [default: 100, then until steady]"),
@@ -43,25 +42,22 @@ def timing_options(budget_ms: float = Settings.budget_ms) -> Decorator:
     )
 
 
-def take_settings(given: dict[str, Any], name: str) -> Settings:
-    """Removes the timing options from `given`."""
-    flush_mb, cache = given.pop("flush_gpu_cache_size_mb"), given.pop("cache")
-    if flush_mb and cache == "warm" and was_given("cache"):
+def parse_timing(options: Options, name: str) -> Settings:
+    """`name` is the command's, for the name of its trace."""
+    flush_mb, trace_url, profile = options["flush_gpu_cache_size_mb"], options["trace_url"], not options["no_profile"]
+    if flush_mb and options["cache"] == "warm" and was_given("cache"):
         raise BadInputError("--flush-gpu-cache-size-mb makes the cache cold, so it cannot go with --cache warm")
-    profile = not given.pop("no_profile")
-    export_trace, trace_url = given.pop("export_trace"), given.pop("trace_url")
-    if (export_trace or trace_url) and not profile:
+    exports_trace = options["export_trace"] or trace_url
+    if exports_trace and not profile:
         raise BadInputError("--export-trace needs the profiler, which --no-profile turns off")
+    unchanged = ("device", "threads", "warmup_ms", "warmup_runs", "iters", "budget_ms", "cuda_graph")
     return Settings(
-        **{
-            key: given.pop(key)
-            for key in ("device", "threads", "warmup_ms", "warmup_runs", "iters", "budget_ms", "cuda_graph")
-        },
-        cache="cold" if flush_mb else cache,
+        **{key: options[key] for key in unchanged},
+        cache="cold" if flush_mb else options["cache"],
         flush_bytes=flush_mb << 20 if flush_mb else None,
         profile=profile,
         names_flags=True,
-        trace=trace_path(trace_url, name) if export_trace or trace_url else None,
+        trace=trace_path(trace_url, name) if exports_trace else None,
     )
 
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import click
 
-from kbench.cli.output import Output, json_option, markdown_option
+from kbench.cli.output import Output, json_option, markdown_option, prints_to_stderr
 from kbench.cli.values import POSITIVE, top_option
 from kbench.compare.kernel_diff import changes_table, is_per_call, kernel_changes, signed_time_text
 from kbench.errors import BadInputError
 from kbench.report.trace import survey_text
 from kbench.results.result import Result
-from kbench.trace.survey import Survey, survey
+from kbench.trace.survey import survey
 from kbench.units import counted
 
 
@@ -30,30 +30,33 @@ from kbench.units import counted
 @top_option
 @json_option
 @markdown_option
-def command(files: Sequence[Path], diff: bool, show: bool, top: int, kernel: str | None, **given: Any) -> None:
+def command(
+    files: Sequence[Path],
+    diff: bool,
+    show: bool,
+    top: int,
+    kernel: str | None,
+    range_name: str | None,
+    call_bytes: int | None,
+    **options: Any,
+) -> None:
     """The kernel table of Kineto traces (.json or .json.gz), whoever recorded them."""
-    output = Output.take_from(given, inputs=files)
+    output = Output.parse(options, files)
     if (diff or show) and (len(files) != 1 + diff or (diff and show)):
         raise BadInputError("--diff takes two files, and --open one")
     try:
         pattern = re.compile(kernel) if kernel else None
     except re.error as error:
         raise BadInputError(f"--kernel is not a regular expression: {error}") from error
-    surveys: list[Survey] = []
-
-    def read() -> list[Result]:
-        for file in files:
-            surveys.extend(survey(file, kernel_pattern=pattern, **given))
-        if diff and len(surveys) > 2:
-            raise BadInputError("--diff: a trace holds several cases; choose one, as in --range 'call: kbench'")
-        return [entry.result for entry in surveys]
-
-    def text(results: Sequence[Result]) -> list[str]:
-        if diff:
-            return _diff_text(results[:1], results[1:], top, output.markdown)
-        return [survey_text(entry, top, output.markdown) for entry in surveys]
-
-    output.deliver(read, text, with_table=False)
+    with prints_to_stderr():
+        surveys = [entry for file in files for entry in survey(file, range_name, pattern, call_bytes)]
+    results = [entry.result for entry in surveys]
+    if not diff:
+        output.publish(results, [survey_text(entry, top, output.markdown) for entry in surveys])
+    elif len(surveys) == 2:
+        output.publish(results, _diff_text(results[:1], results[1:], top, output.markdown))
+    else:
+        raise BadInputError("--diff: a trace holds several cases; choose one, as in --range 'call: kbench'")
     if show:
         _show(files[0])
 
@@ -62,7 +65,7 @@ def _diff_text(base: Sequence[Result], new: Sequence[Result], top: int, markdown
     changes = kernel_changes(base, new)
     if not changes:
         return ["No kernel appeared, went, or changed by over 1%."]
-    scope = "a call" if is_per_call(base, new) else "over the whole traces"
+    scope = "per call" if is_per_call(base, new) else "over the whole traces"
     total = signed_time_text(sum(change.effect_us for change in changes))
     shown = f"; the {top} with most effect" if len(changes) > top else ""
     return [

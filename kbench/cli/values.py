@@ -1,12 +1,13 @@
 """Kinds of option value, and helpers for declaring options."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import click
 
 Decorator = Callable[[Any], Any]
+Options = Mapping[str, Any]  # as click gives them; a command reads them once, into frozen settings
 
 POSITIVE = click.IntRange(min=1)
 
@@ -39,7 +40,7 @@ def choice(names: Any) -> click.Choice:
     return click.Choice(list(names), case_sensitive=False)
 
 
-def options(*decorators: Decorator) -> Decorator:
+def option_group(*decorators: Decorator) -> Decorator:
     """Several options as one decorator, listed in this order."""
 
     def apply(function: Any) -> Any:

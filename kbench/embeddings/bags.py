@@ -13,7 +13,7 @@ from kbench.embeddings.tables import Tables
 from kbench.errors import BadInputError
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
-Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], tuple[torch.Tensor, int]]
+CompiledLookup = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], tuple[torch.Tensor, int]]
 
 
 class EmbeddingBags(torch.nn.Module):
@@ -90,7 +90,7 @@ class EmbeddingBags(torch.nn.Module):
             self._report(status, Request(indices, offsets, None))
         return output
 
-    def _add_kernel(self, form: tuple[Any, ...]) -> Kernel:
+    def _add_kernel(self, form: tuple[Any, ...]) -> CompiledLookup:
         """Checks each new combination of types and devices once, and builds its kernel."""
         index_dtype, offset_dtype, index_device, offset_device, weights_form = form
         weight_dtype, weight_device = weights_form or (torch.float32, index_device)
@@ -106,7 +106,7 @@ class EmbeddingBags(torch.nn.Module):
         self._kernels[form] = self._build_kernel(index_dtype.itemsize, offset_dtype.itemsize, bool(weights_form))
         return self._kernels[form]
 
-    def _build_kernel(self, index_bytes: int, offset_bytes: int, is_weighted: bool) -> Kernel:
+    def _build_kernel(self, index_bytes: int, offset_bytes: int, is_weighted: bool) -> CompiledLookup:
         job = self.tables, self.feature_tables, self.lookup
         if self.tables.device.type == "cpu":
             from kbench.embeddings.cpu.kernel import cpu_kernel
@@ -130,7 +130,7 @@ class EmbeddingBags(torch.nn.Module):
 
     def _use(self, tables: Tables) -> None:
         self.tables = tables
-        self._kernels: dict[tuple[Any, ...], Kernel] = {}
+        self._kernels: dict[tuple[Any, ...], CompiledLookup] = {}
         self.register_buffer("weights", tables.buffer)
         self.register_buffer("remapping", tables.remapping_buffer)
 

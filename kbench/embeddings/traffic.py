@@ -1,12 +1,13 @@
 """The memory that a workload really has to touch."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
 
-from kbench.embeddings.formats import CACHE_LINE_BYTES
 from kbench.embeddings.requests import Request
 from kbench.embeddings.spec import PRUNED
 from kbench.embeddings.tables import Tables
@@ -15,14 +16,13 @@ from kbench.results.result import Notice, Result
 from kbench.results.statistics import median
 from kbench.units import bytes_text, percent_text
 
-_GPU_SECTOR_BYTES = 32  # a GPU fills its cache lines a sector at a time
 _SAMPLED_BATCHES = 3
 _OUT_OF_CACHE_MULTIPLE = 2  # below this, so many reads hit the cache that memory is not the limit
 
 
 @dataclass(frozen=True)
 class Footprint:
-    # An entry a batch where batches differ in size, and otherwise one for all.
+    # One entry per batch where batches differ in size, and otherwise one for all.
     batch_fbgemm_bytes: list[int]
     batch_traffic_bytes: list[int]
     working_set_bytes: int  # of the whole rotation
@@ -36,8 +36,8 @@ class Footprint:
 
     def add_to(self, result: Result, cache_bytes: int | None, peak_gb_s: float | None) -> None:
         result.metrics |= {"traffic_bytes": self.traffic_bytes, "working_set_bytes": self.working_set_bytes}
-        if result.method["cache"] == "warm":
-            result.method["cache_state"] = self.cache_state(cache_bytes)
+        if result.method.cache == "warm":
+            result.method.cache_state = self.cache_state(cache_bytes)
         if not result.kernel_time_us:
             return
         result.metrics["bandwidth_gb_s"] = _rate_gb_s(self.batch_fbgemm_bytes, result)
@@ -60,44 +60,47 @@ class Footprint:
         return f"working set {where} cache ({touched}, cache {bytes_text(cache_bytes)})"
 
 
-def footprint(workload: Workload, tables: Tables, requests: Sequence[Request]) -> Footprint:
-    """`requests` are on the CPU."""
-    line_bytes = CACHE_LINE_BYTES if tables.device.type == "cpu" else _GPU_SECTOR_BYTES
+def footprint(workload: Workload, tables: Tables, requests: Sequence[Request], line_bytes: int) -> Footprint:
+    """`requests` are on the CPU. `line_bytes` is the least that the device reads from memory at a time."""
+    bounds = [request.table_bounds(len(tables.specs)) for request in requests]
+    if all(own == bounds[0] for own in bounds):  # batches of one size: a few of them stand for all
+        sampled = range(0, len(requests), math.ceil(len(requests) / _SAMPLED_BATCHES))
+        batch_lines, rotation_lines = _lines_touched(tables, requests, sampled, line_bytes)
+        batches = [(workload, fmean(batch_lines))]
+    else:
+        batch_lines, rotation_lines = _lines_touched(tables, requests, range(len(requests)), line_bytes)
+        sizes = [replace(workload, bag_sizes=tuple(np.diff(own) / workload.batch_size)) for own in bounds]
+        batches = list(zip(sizes, batch_lines, strict=True))
+    # Batches can share a tensor, such as their offsets.
+    request_bytes = {part.data_ptr(): part.nbytes for request in requests for part in request if part is not None}
+    return Footprint(
+        [size.fbgemm_bytes for size, _ in batches],
+        [round(lines * line_bytes) + size.request_bytes + size.output_bytes for size, lines in batches],
+        rotation_lines * line_bytes + sum(request_bytes.values()) + workload.output_bytes,
+    )
+
+
+def _lines_touched(
+    tables: Tables, requests: Sequence[Request], sampled: Sequence[int], line_bytes: int
+) -> tuple[list[int], int]:
+    """The distinct cache lines that each of the `sampled` batches reads, and that all batches together read."""
     indices = [request.indices.numpy() for request in requests]
     bounds = [request.table_bounds(len(tables.specs)) for request in requests]
-    is_even = all(own == bounds[0] for own in bounds)
-    sampled = range(0, len(requests), -(-len(requests) // _SAMPLED_BATCHES) if is_even else 1)
     batch_lines, rotation_lines = np.zeros(len(sampled), int), 0
     for table, (limit, pruning) in enumerate(zip(tables.index_limits, tables.remappings, strict=True)):
         remapping = None if pruning is None else pruning.cpu().numpy()
         layout = tables.specs[table].row_bytes, tables.strides_bytes[table], line_bytes
         batches = [own[ends[table] : ends[table + 1]] for own, ends in zip(indices, bounds, strict=True)]
-        batch_lines += [_table_lines(_distinct([batches[n]], limit), remapping, *layout) for n in sampled]
+        batch_lines += [_table_lines(_distinct([batches[number]], limit), remapping, *layout) for number in sampled]
         rotation_lines += _table_lines(_distinct(batches, limit), remapping, *layout)
-    sizes = (
-        [workload]
-        if is_even
-        else [replace(workload, bag_sizes=tuple(np.diff(own) / workload.batch_size)) for own in bounds]
-    )
-    request_bytes = {part.data_ptr(): part.nbytes for request in requests for part in request if part is not None}
-    return Footprint(
-        [size.fbgemm_bytes for size in sizes],
-        [
-            round(lines * line_bytes) + size.request_bytes + size.output_bytes
-            for lines, size in zip([batch_lines.mean()] if is_even else batch_lines.tolist(), sizes, strict=True)
-        ],
-        rotation_lines * line_bytes + sum(request_bytes.values()) + workload.output_bytes,
-    )
+    return batch_lines.tolist(), rotation_lines
 
 
 def _rate_gb_s(batch_bytes: Sequence[int], result: Result) -> float:
     """Calls take the batches in order, so each one's time is set against its own bytes."""
     times_us = result.samples["kernel_time_us"]
-    return (
-        1
-        / median([time_us / max(1, batch_bytes[call % len(batch_bytes)]) for call, time_us in enumerate(times_us)])
-        / 1e3
-    )
+    us_per_byte = [time_us / max(1, size) for time_us, size in zip(times_us, itertools.cycle(batch_bytes))]
+    return 1e-3 / median(us_per_byte)
 
 
 def _distinct(batches: Sequence[np.ndarray], limit: int) -> np.ndarray:

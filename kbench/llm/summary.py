@@ -14,6 +14,7 @@ from kbench.llm.prompts import digest
 from kbench.llm.settings import Benchmark, without_nulls
 from kbench.llm.tokens import TokenCounter, fill_in_counts
 from kbench.results.environment import current_environment
+from kbench.results.method import Method
 from kbench.results.result import Notice, Params, Result
 from kbench.units import counted
 
@@ -29,7 +30,7 @@ def summarise(benchmark: Benchmark, run: Run, count_tokens: TokenCounter | None)
         name=benchmark.name,
         params=params,
         description=_description(params),
-        method={"stopped_by": run.stopped_by, "warmup_requests": len(run.exchanges) - len(measured)},
+        method=Method(stopped_by=run.stopped_by, warmup_requests=len(run.exchanges) - len(measured)),
         environment=current_environment(),
     )
     if not replies:
@@ -49,8 +50,8 @@ def summarise(benchmark: Benchmark, run: Run, count_tokens: TokenCounter | None)
         **figures.token_counts(replies),
         **figures.client_metrics(run.watch),
     }
-    result.method["token_source"] = " and ".join(sorted({reply.token_source for reply in replies}))
-    result.method["timed_from"] = "scheduled send" if run.load.qps else "send"
+    result.method.token_source = " and ".join(sorted({reply.token_source for reply in replies}))
+    result.method.timed_from = "scheduled send" if run.load.qps else "send"
     result.warnings = [*_on_losses(benchmark, run), *run.engine.notices]
     result.warnings += find_notices(benchmark, replies, result.metrics)
     return result

@@ -1,8 +1,9 @@
 """An LLM result as people read it: times with their percentiles, then rates, then what was counted."""
 
+from kbench.results.metrics import metric_text
 from kbench.results.result import Result
 from kbench.tables import paragraph, plain, table
-from kbench.units import counted, metric_text, percent_text, significant
+from kbench.units import counted, percent_text, significant
 
 _TIMES = {
     "ttft": "time to first token",
@@ -32,7 +33,7 @@ def _time_table(result: Result, markdown: bool) -> str:
     def cell(name: str) -> str:
         return metric_text(name, result.metrics[name]) if name in result.metrics else ""
 
-    heading = f"from the {result.method.get('timed_from')}"
+    heading = f"from the {result.method.timed_from}"
     rows = [
         {heading: label, **{column: cell(stem + ending) for column, ending in _COLUMNS.items()}}
         for stem, label in _TIMES.items()
@@ -60,15 +61,15 @@ def _requests(result: Result) -> str:
     causes = [f"{name.removeprefix(_FAILED)}: {count:,}" for name, count in metrics.items() if name.startswith(_FAILED)]
     text += f" ({', '.join(causes)})" if causes else ""
     text += f", {metrics['requests_abandoned']:,} abandoned" if "requests_abandoned" in metrics else ""
-    warmup = result.method["warmup_requests"]
-    return text + (f", after {counted(warmup, 'warmup request')}" if isinstance(warmup, int) and warmup else "")
+    warmup = result.method.warmup_requests
+    return text + (f", after {counted(warmup, 'warmup request')}" if warmup else "")
 
 
 def _tokens(result: Result) -> str:
     metrics = result.metrics
     if "output_tokens" not in metrics:
         return ""
-    sources = [text for name, text in _TOKEN_SOURCES.items() if name in str(result.method["token_source"])]
+    sources = [text for name, text in _TOKEN_SOURCES.items() if name in str(result.method.token_source)]
     text = f"{metrics['output_tokens']:,} out, counted {' and '.join(sources)}"
     text += f"; {metrics['input_tokens']:,} in" if "input_tokens" in metrics else ""
     return text + (f", {percent_text(metrics['cached_input_pct'])} cached" if "cached_input_pct" in metrics else "")

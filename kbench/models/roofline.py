@@ -18,7 +18,7 @@ class Roofs:
 
 
 @dataclass
-class _Row:
+class _KernelTotals:
     launches: int = 0
     total_ns: float = 0
     costs: list[Cost | None] = field(default_factory=list)
@@ -32,8 +32,8 @@ def labelled_kernels(reading: Reading, launches: Sequence[Launch], roofs: Roofs)
         return [_labelled_by_name(kernel, launches) for kernel in reading.kernels()]
     [durations_us], calls = totals_us.values(), len(reading.kernel_us)
     durations_ns = [duration_us * 1e3 for duration_us in durations_us]
-    rows: dict[tuple[str, str | None, str | None], _Row] = defaultdict(_Row)
-    by_operator: dict[int, list[tuple[float, Launch, _Row]]] = defaultdict(list)
+    rows: dict[tuple[str, str | None, str | None], _KernelTotals] = defaultdict(_KernelTotals)
+    by_operator: dict[int, list[tuple[float, Launch, _KernelTotals]]] = defaultdict(list)
     for launch, duration_ns in zip(launches, durations_ns, strict=True):
         row = rows[launch.kernel, launch.operator, launch.module]
         row.launches += 1
@@ -58,7 +58,7 @@ def _labelled_by_name(kernel: Kernel, launches: Sequence[Launch]) -> Kernel:
     return Kernel(kernel.name, kernel.count, kernel.total_us, operator, module)
 
 
-def _rates(row: _Row, calls: int, roofs: Roofs) -> dict[str, float]:
+def _rates(row: _KernelTotals, calls: int, roofs: Roofs) -> dict[str, float]:
     costs = [cost for cost in row.costs if cost]
     if not costs or len(costs) < len(row.costs) or not row.operators_ns:
         return {}

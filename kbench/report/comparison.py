@@ -7,8 +7,8 @@ from typing import Any
 from kbench.compare.comparison import Comparison, Row
 from kbench.compare.kernel_diff import kernel_changes, signed_time_text
 from kbench.results.kernel_names import short_kernel_name
+from kbench.results.metrics import metric_text
 from kbench.tables import paragraph, plain, table
-from kbench.units import metric_text
 
 _VERDICT_ORDER = ("slower", "faster", "changed", "unclear", "same")
 _MOST_ROWS = 100

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from kbench.compare.history import Series, short_commit
 from kbench.compare.levels import LEAST_POINTS
+from kbench.results.metrics import metric_text
 from kbench.tables import paragraph, plain, table
-from kbench.units import metric_text
 
 _BARS = "▁▂▃▄▅▆▇█"
 _LEAST_BAR_RANGE = 0.1  # of the value, so that plain noise draws flat

@@ -1,11 +1,12 @@
 """The table of a result's kernels."""
 
 from kbench.results.kernel_names import short_kernel_name
+from kbench.results.metrics import label_of, metric_text
 from kbench.results.result import Kernel, Result
 from kbench.tables import table
-from kbench.units import counted, metric_text, percent_text, significant, time_text
+from kbench.units import counted, percent_text, significant, time_text
 
-_METRIC_HEADINGS = {"gflop_s": "compute", "bandwidth_gb_s": "bandwidth", "roofline_pct": "of roofline"}
+_RATES = ("gflop_s", "bandwidth_gb_s", "roofline_pct")
 
 
 def kernel_table(result: Result, top: int | None = None, markdown: bool = False) -> str:
@@ -24,7 +25,7 @@ def _row(kernel: Kernel, calls: int, total_us: float) -> dict[str, str]:
     if calls:
         whole, remainder = divmod(kernel.count, calls)
         launches = significant(kernel.count / calls) if remainder else f"{whole:,}"
-        amounts = {"per call": launches, "time a call": time_text(kernel.total_us / calls)}
+        amounts = {"per call": launches, "time per call": time_text(kernel.total_us / calls)}
     else:
         amounts = {"launches": f"{kernel.count:,}", "time": time_text(kernel.total_us)}
     return {
@@ -32,8 +33,7 @@ def _row(kernel: Kernel, calls: int, total_us: float) -> dict[str, str]:
         **amounts,
         "share": percent_text(100 * kernel.total_us / total_us) if total_us else "",
         **{
-            heading: metric_text(name, kernel.metrics[name]) if name in kernel.metrics else ""
-            for name, heading in _METRIC_HEADINGS.items()
+            label_of(name): metric_text(name, kernel.metrics[name]) if name in kernel.metrics else "" for name in _RATES
         },
         "operator": kernel.operator if kernel.operator and kernel.operator != kernel.name else "",
         "module": kernel.module or "",

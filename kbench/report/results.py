@@ -1,22 +1,18 @@
 """Results as plain text or Markdown."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from kbench.results.environment import Environment
-from kbench.results.result import Result, params_text
+from kbench.results.metrics import label_of, metric_text
+from kbench.results.result import Params, Result, params_text
 from kbench.tables import paragraph, plain, table
-from kbench.units import counted, metric_text, percent_text, time_text
+from kbench.units import counted, percent_text, time_text
 
-_TIMING_HEADINGS = {
-    "kernel_time_p99_us": "p99",
-    "wall_time_us": "wall time",
-    "overhead_pct": "overhead",
-    "bandwidth_gb_s": "bandwidth",
-    "traffic_gb_s": "traffic",
-    "peak_share_pct": "of peak",
-    "total_bandwidth_gb_s": "total bandwidth",
-    "gflop_s": "compute",
-}
+_TIMING_COLUMNS = (
+    *("wall_time_us", "overhead_pct", "bandwidth_gb_s", "traffic_gb_s"),
+    *("peak_share_pct", "total_bandwidth_gb_s", "gflop_s"),
+)
 _TWO_DIGITS_FROM_PCT = 5
 
 
@@ -47,14 +43,31 @@ def warning_lines(results: Sequence[Result]) -> list[str]:
 
 
 def row_labels(results: Sequence[Result]) -> tuple[str, list[str]]:
-    """A heading, and for each result a label made of what tells it from the others."""
-    if len({result.name for result in results}) > 1:
-        return "case", [result.name for result in results]
+    """A heading, and for each result a label made of what tells it from the others. No two labels are alike."""
+    names = [result.name for result in results]
+    keys = _telling_params(results)
+    if len(set(names)) == len(names) > 1 or not keys:
+        heading, labels = "case", names
+    elif len(set(names)) == 1:
+        heading = ", ".join(keys)
+        labels = [", ".join(str(result.params.get(key, "-")) for key in keys) for result in results]
+    else:
+        heading, labels = "case", [f"{result.name} {params_text(_own(result, keys))}".strip() for result in results]
+    seen: Counter[str] = Counter()
+    for place, label in enumerate(labels):
+        seen[label] += 1
+        labels[place] += f" #{seen[label]}" if seen[label] > 1 else ""
+    return heading, labels
+
+
+def _telling_params(results: Sequence[Result]) -> list[str]:
+    keys = dict.fromkeys(key for result in results for key in result.params)
     first = results[0].params
-    keys = [key for key in first if key == "backend" or any(r.params.get(key) != first[key] for r in results)]
-    if not keys:
-        return "case", [result.name for result in results]
-    return ", ".join(keys), [", ".join(str(result.params.get(key)) for key in keys) for result in results]
+    return [key for key in keys if key == "backend" or any(r.params.get(key) != first.get(key) for r in results)]
+
+
+def _own(result: Result, keys: Sequence[str]) -> Params:
+    return {key: result.params[key] for key in keys if key in result.params}
 
 
 def _title(results: Sequence[Result]) -> str:
@@ -72,9 +85,9 @@ def _conditions(results: Sequence[Result]) -> str:
     if warmups := _span(result.metrics.get("warmup_ms") for result in measured):
         parts.append(f"warmed up {warmups} ms")
     if calls := _span(result.metrics.get("calls") for result in measured):
-        stops = dict.fromkeys(str(r.method["stopped_by"]) for r in measured if "stopped_by" in r.method)
+        stops = dict.fromkeys(r.method.stopped_by for r in measured if r.method.stopped_by)
         parts.append(f"{calls} call{'' if calls == '1' else 's'}" + (f" ({', '.join(stops)})" if stops else ""))
-    parts += dict.fromkeys(str(r.method["cache_state"]) for r in measured if "cache_state" in r.method)
+    parts += dict.fromkeys(r.method.cache_state for r in measured if r.method.cache_state)
     return " | ".join(parts)
 
 
@@ -92,16 +105,27 @@ def _span(values: Iterable[float | None]) -> str:
 
 def _timing_table(results: Sequence[Result], markdown: bool) -> str:
     heading, labels = row_labels(results)
-    kernel_times_us = [r.kernel_time_us for r in results if r.kernel_time_us and r.is_rated and not r.is_handicapped]
     rows = []
-    for label, result in zip(labels, results, strict=True):
-        row = {heading: label, "kernel time": _kernel_time_cell(result)}
-        for name, title in _TIMING_HEADINGS.items():
-            row[title] = metric_text(name, result.metrics[name]) if name in result.metrics else ""
-        if len(kernel_times_us) > 1 and result.kernel_time_us and result.is_rated and not result.is_handicapped:
-            row["speedup"] = f"{max(kernel_times_us) / result.kernel_time_us:.2f}x"
-        rows.append(row)
+    for label, result, speedup in zip(labels, results, _speedups(results), strict=True):
+        row = {heading: label, label_of("kernel_time_us"): _kernel_time_cell(result)}
+        row["p99"] = _cell(result, "kernel_time_p99_us")
+        row |= {label_of(name): _cell(result, name) for name in _TIMING_COLUMNS}
+        rows.append(row | {"speedup": f"{speedup:.2f}x" if speedup else ""})
     return table(rows, markdown)
+
+
+def _speedups(results: Sequence[Result]) -> list[float | None]:
+    """Over the slowest row. Kernel time is never set against wall time, or against a fallback's time."""
+    times_us = [
+        result.time_us if result.time_metric == "kernel_time_us" and not result.is_handicapped else None
+        for result in results
+    ]
+    known_us = [time_us for time_us in times_us if time_us]
+    return [max(known_us) / time_us if time_us and len(known_us) > 1 else None for time_us in times_us]
+
+
+def _cell(result: Result, name: str) -> str:
+    return metric_text(name, result.metrics[name]) if name in result.metrics else ""
 
 
 def _kernel_time_cell(result: Result) -> str:

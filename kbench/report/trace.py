@@ -1,10 +1,11 @@
 """A survey of a trace, as text."""
 
 from kbench.report.kernels import kernel_table
+from kbench.results.metrics import metric_text
 from kbench.results.result import params_text
 from kbench.tables import paragraph, plain, table
 from kbench.trace.survey import Survey
-from kbench.units import counted, metric_text, percent_text, time_text
+from kbench.units import counted, percent_text, time_text
 
 _CALLS_LISTED = 12
 
@@ -54,7 +55,7 @@ def _findings(survey: Survey) -> list[str]:
     if orphans := int(metrics["kernels_without_launch"]):
         lines.append(f"Kernels with no launch in the trace, which belong to no call: {orphans:,}.")
     if "kernel_time_us" in metrics:
-        rate = f", or {metric_text('_gb_s', metrics['bandwidth_gb_s'])}" if "bandwidth_gb_s" in metrics else ""
+        rate = f", or {metric_text('bandwidth_gb_s', metrics['bandwidth_gb_s'])}" if "bandwidth_gb_s" in metrics else ""
         calls = counted(int(metrics["calls"]), "call")
         lines.append(f"Median kernel time over {calls}: {time_text(metrics['kernel_time_us'])}{rate}.")
     if survey.devices[0].label == "CPU":

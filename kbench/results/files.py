@@ -19,7 +19,7 @@ class _Header(msgspec.Struct):
     schema_version: int
 
 
-class _File(_Header):
+class _ResultFile(_Header):
     environment: Environment
     results: list[Result]
 
@@ -33,7 +33,7 @@ def encode_results(results: Sequence[Result]) -> bytes:
         msgspec.structs.replace(result, environment=None) if result.environment == shared else result
         for result in results
     ]
-    return msgspec.json.encode(_File(SCHEMA_VERSION, shared, entries)) + b"\n"
+    return msgspec.json.encode(_ResultFile(SCHEMA_VERSION, shared, entries)) + b"\n"
 
 
 def decode_results(content: bytes, source: PathLike) -> list[Result]:
@@ -45,7 +45,7 @@ def decode_results(content: bytes, source: PathLike) -> list[Result]:
             raise BadInputError(
                 f"{source} has schema version {version}, and this kbench reads up to {SCHEMA_VERSION}; upgrade kbench"
             )
-        file = msgspec.json.decode(content, type=_File)
+        file = msgspec.json.decode(content, type=_ResultFile)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise BadInputError(f"{source} is not a whole kbench result file: {error}") from error
     for result in file.results:

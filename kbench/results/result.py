@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import msgspec
 
-from kbench.files import PathLike
 from kbench.results.environment import Environment
+from kbench.results.method import Method
 
 Param = bool | int | float | str | None
 Params = dict[str, Param | list[Param]]
@@ -41,13 +41,13 @@ class Result(msgspec.Struct, kw_only=True):
     samples: dict[str, list[float]] = {}
     kernels: list[Kernel] = []
     warnings: list[Notice] = []
-    method: Params = {}
+    method: Method = msgspec.field(default_factory=Method)
     error: str | None = None
     environment: Environment | None = None
 
     @property
     def kernel_time_us(self) -> float | None:
-        """Median kernel time of a call, or None where there is none to trust; `warnings` says why."""
+        """Median kernel time of a call, or None where there is none; `warnings` says why."""
         return self.metrics.get("kernel_time_us")
 
     @property
@@ -65,45 +65,29 @@ class Result(msgspec.Struct, kw_only=True):
         return bool(self.error) or any(notice.code == TRACE_NOT_WRITTEN for notice in self.warnings)
 
     @property
-    def comparable_metrics(self) -> dict[str, int | float]:
-        """Without kernel time where most work was unseen: work that left Kineto's sight would read as a speedup."""
-        if not self.method.get("mostly_unseen"):
-            return self.metrics
-        return {name: value for name, value in self.metrics.items() if not name.startswith("kernel_")}
+    def time_metric(self) -> str:
+        """The one time that stands for this result in tables, gates and exports: kernel time, or else wall time.
+
+        A file of 0.1.0 can hold a kernel time that missed most of its call's work, which would read as a speedup.
+        """
+        is_whole = "kernel_time_us" in self.metrics and not self.method.mostly_unseen
+        return "kernel_time_us" if is_whole else "wall_time_us"
 
     @property
-    def is_rated(self) -> bool:
-        """Whether kernel time can stand for the call's work, in a rate or a speedup."""
-        return bool(self.kernel_time_us) and not self.method.get("mostly_unseen")
+    def time_us(self) -> float | None:
+        return self.metrics.get(self.time_metric)
+
+    @property
+    def comparable_metrics(self) -> dict[str, int | float]:
+        """The metrics, less any on kernels if kernel time does not stand for the result."""
+        if not self.method.mostly_unseen:
+            return self.metrics
+        return {name: value for name, value in self.metrics.items() if not name.startswith("kernel_")}
 
     @property
     def is_handicapped(self) -> bool:
         """Whether the time is that of a fallback, so that a speedup over it would mislead."""
         return any(notice.code == SCALAR_BASELINE for notice in self.warnings)
-
-    def save(self, path: PathLike) -> None:
-        from kbench.results.files import write_results
-
-        write_results(path, [self])
-
-    def __repr__(self) -> str:
-        from kbench.report.results import render_with_warnings
-
-        return render_with_warnings([self])
-
-
-class Results(dict[str, Result]):
-    """Results that were measured together, by name. Prints them side by side."""
-
-    def save(self, path: PathLike) -> None:
-        from kbench.results.files import write_results
-
-        write_results(path, list(self.values()))
-
-    def __repr__(self) -> str:
-        from kbench.report.results import render_with_warnings
-
-        return render_with_warnings(list(self.values()))
 
 
 def params_text(params: Mapping[str, object]) -> str:

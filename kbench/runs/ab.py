@@ -60,7 +60,7 @@ class Pairs:
         except CommandFailedError as error:
             raise CommandFailedError(f"command {'AB'[side]} failed: {error}") from error
         for result in results:
-            result.method["pair"], result.samples = self.count, {}
+            result.method.pair, result.samples = self.count, {}
             # All that one run of a command measured counts as one process.
             result.environment = msgspec.structs.replace(environment_of(result), process="command")
         tell_namesakes_apart(results)

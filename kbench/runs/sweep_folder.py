@@ -35,7 +35,7 @@ class SweepFolder:
 
     def write(self, job: Job, results: Sequence[Result]) -> None:
         for result in results:
-            result.method["sweep_point"] = job.id[:6]
+            result.method.sweep_point = job.id[:6]
         write_results(self.path / f"{job.id}.json", results)
 
     def mark_finished(self) -> None:

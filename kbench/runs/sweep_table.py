@@ -11,11 +11,11 @@ from kbench.errors import KbenchError
 from kbench.export.spreadsheet import csv_table
 from kbench.files import write_whole
 from kbench.results.cases import by_case, environment_of
-from kbench.results.metrics import table_metrics
+from kbench.results.metrics import metric_text, table_metrics
 from kbench.results.result import Result
 from kbench.runs.sweep_file import Job, Point, Sweep
 from kbench.tables import plain, table
-from kbench.units import metric_text, with_deviation
+from kbench.units import with_deviation
 
 _TELLING_PARAMS = ("backend", "copies")  # one command can give several results
 
@@ -44,7 +44,11 @@ class Row:
         mean, deviation = self.mean_and_deviation(metric)
         if mean is None:
             return ""
-        return metric_text(metric, mean) if deviation is None else with_deviation(metric, mean, deviation)
+        return (
+            metric_text(metric, mean)
+            if deviation is None
+            else with_deviation(metric_text(metric, mean), mean, deviation)
+        )
 
 
 def summarise(sweep: Sweep, results_of: Mapping[Job, Sequence[Result]]) -> list[Row]:

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from kbench.errors import BadInputError
+from kbench.families.functions import measure
+from kbench.results.method import Method
 from kbench.results.result import Notice, Params, Result
 from kbench.serving import lanes
 from kbench.serving.endpoint import Endpoint, Served
@@ -19,7 +21,6 @@ from kbench.serving.schemas import BenchmarkRequest
 from kbench.serving.timings import Timings
 from kbench.serving.utilisation import add_utilisation, sampling_utilisation
 from kbench.timing import profiler
-from kbench.timing.measure import measure
 from kbench.units import counted
 
 _POOL_REQUESTS = 4
@@ -74,11 +75,11 @@ async def kbench_result(endpoint: Endpoint, run: Run, endpoints: Sequence[Endpoi
         params=run.params,
         metrics={**run.timings.metrics(run.rows), "warmup_ms": run.warmup_ms},
         samples=run.timings.samples(),
-        method={"timer": "stream events" if device.has_streams else "wall", "inputs": len(run.pool)},
+        method=Method(timer="stream events" if device.has_streams else "wall", inputs=len(run.pool)),
         environment=(await endpoint.aside(device.environment))[0],
     )
     if device.profiler_slows_later_calls:
-        result.method["profiler_attached_earlier"] = run.after_profiler
+        result.method.profiler_attached_earlier = run.after_profiler
     if run.output_tokens:
         result.metrics["output_tokens_per_s"] = run.output_tokens / run.timings.duration_s
     add_utilisation(result, device, run.readings)
@@ -154,4 +155,4 @@ def _add_kernels(endpoint: Endpoint, run: Run, result: Result) -> None:
         result.warnings += profiled.warnings
     elif not cuts:  # or it would be the time of less than a request
         result.metrics["kernel_time_us"] = profiled.kernel_time_us
-    result.method |= cuts
+    result.method = result.method.updated(cuts)

@@ -9,16 +9,16 @@ from kbench.results.result import Result
 from kbench.serving.pipeline import COMPUTE, COPY_IN, COPY_OUT, RANGE_PREFIX, Pipeline
 from kbench.timing.devices.device import Device, LostRecordsError
 from kbench.timing.recording import capture_whole
+from kbench.timing.tracing import CapturedCalls
 from kbench.trace.attribute import Call, cpu_calls, device_calls, launching_operators, union_ns
 from kbench.trace.events import KERNEL, MEMCPY, Event, Trace, by_start
 from kbench.trace.summarise import kernel_totals
-from kbench.trace.write import Capture
 
 _RUN_RANGE = "kbench pipeline"
 _STAGE_OF_RANGE = {RANGE_PREFIX + stage: stage for stage in (COPY_IN, COMPUTE, COPY_OUT)}
 
 
-def profile_pipeline(pipeline: Pipeline, send: Callable[[], object], count: int, result: Result) -> Capture:
+def profile_pipeline(pipeline: Pipeline, send: Callable[[], object], count: int, result: Result) -> list[CapturedCalls]:
     """Profiles `send`, which makes `count` requests, and adds their kernels to `result`."""
     run, find_calls = partial(_run, pipeline, send), partial(_stage_calls, pipeline.device, count)
     recording = capture_whole(pipeline.device, run, find_calls, "leave out --profile", all_threads=True)
@@ -33,7 +33,7 @@ def profile_pipeline(pipeline: Pipeline, send: Callable[[], object], count: int,
     by_stage: dict[str, list[Call]] = {}
     for call in calls:
         by_stage.setdefault(_STAGE_OF_RANGE[call.range.name], []).append(call)
-    return Capture(recording.content, by_stage)
+    return [CapturedCalls(recording.content, own, stage) for stage, own in by_stage.items()]
 
 
 def overlap_pct(copies: Sequence[Event], kernels: Sequence[Event]) -> float:

@@ -4,9 +4,9 @@ import msgspec
 
 from kbench.report.kernels import kernel_table
 from kbench.report.results import render
+from kbench.results.metrics import metric_text
 from kbench.results.result import Result
 from kbench.tables import table
-from kbench.units import metric_text
 
 _HEADLINES = (
     *("requests", "samples_per_s", "requests_per_s", "gpu_utilisation_pct", "copy_overlap_pct"),

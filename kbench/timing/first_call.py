@@ -14,7 +14,7 @@ import torch
 
 from kbench.errors import BadInputError
 from kbench.timing.case import Case
-from kbench.timing.devices.choose import TIMED_KINDS
+from kbench.timing.devices.choose import DEVICE_CLASSES
 from kbench.timing.inputs import InputBackups, InputProbe
 from kbench.timing.state import zeroed_allocations
 from kbench.torch_private import leaves_of, tensors_in
@@ -80,10 +80,10 @@ def _is_finite_float(leaf: Any) -> bool:
 
 
 def _refuse_untimed_devices(case: Case, tensors: Iterable[torch.Tensor]) -> None:
-    if kinds := {tensor.device.type for tensor in tensors} - set(TIMED_KINDS):
+    if kinds := {tensor.device.type for tensor in tensors} - set(DEVICE_CLASSES):
         raise BadInputError(
             f"{case.name} uses tensors on the {min(kinds)} device, which kbench cannot time; "
-            f"it times {' and '.join(TIMED_KINDS)}"
+            f"it times {' and '.join(DEVICE_CLASSES)}"
         )
 
 

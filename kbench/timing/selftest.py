@@ -11,7 +11,7 @@ import torch
 from kbench.results.result import Result
 from kbench.timing.case import Case
 from kbench.timing.devices.device import Device
-from kbench.timing.session import measure_cases
+from kbench.timing.session import run_cases
 from kbench.timing.settings import Settings
 from kbench.timing.spins import custom_operator_spin, numba_spin, spin_in_python
 
@@ -58,7 +58,7 @@ def _check_spins(device: Device, settings: Settings) -> tuple[list[TimerCheck], 
         Case(name=f"{long_us} us spin", fn=functools.partial(spin, long_us)),
         Case(name=f"{short_us} us spin after a delay", fn=after_host_delay(short_spin)),
     ]
-    results = measure_cases(cases, settings)
+    results = [measured.result for measured in run_cases(cases, settings)]
     short, long, delayed = (result.kernel_time_us for result in results)
     gap_us, read_gap_us = long_us - short_us, long and short and long - short
     base_us = short or short_us
@@ -86,7 +86,7 @@ def _check_host_kernels(device: Device, settings: Settings) -> tuple[list[TimerC
             Case(name="NumPy's /", fn=lambda: array / array),
             Case(name="exp_ on its input", fn=torch.Tensor.exp_, inputs=[(vector.clone(),)]),
         ]
-        results = measure_cases(cases, settings)
+        results = [measured.result for measured in run_cases(cases, settings)]
     checks = [
         TimerCheck(f"{result.name} after Python", spin_us, result.kernel_time_us, 0.03 * spin_us + _DISPATCH_US)
         for result in results[: len(spins)]

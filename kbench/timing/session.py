@@ -1,14 +1,13 @@
-"""A measurement from start to end: first call, warmup, samples, results and trace."""
+"""A measurement from start to end: first call, warmup, samples and results."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
-from kbench.errors import KbenchError
-from kbench.report.results import row_labels
-from kbench.results.result import TRACE_NOT_WRITTEN, Notice, Params, Result
+from kbench.results.method import Method
+from kbench.results.result import Result
 from kbench.results.statistics import median
 from kbench.timing import notices, profiler
 from kbench.timing.case import Case
@@ -21,33 +20,25 @@ from kbench.timing.reading import Reading
 from kbench.timing.runner import Runner, cache_flusher
 from kbench.timing.sampling import Sampler
 from kbench.timing.settings import Settings
-from kbench.timing.state import preserved_state, settle_allocator
+from kbench.timing.state import preserved_state
 from kbench.timing.summary import summarise
-from kbench.timing.warmup import WarmupLog, warm_up
+from kbench.timing.tracing import CapturedCalls, Timed
+from kbench.timing.warmup import warm_up
 from kbench.torch_private import tensors_in
-from kbench.trace.write import Capture, Warmup, write_trace
 from kbench.units import bytes_text
 
 
 @dataclasses.dataclass
-class Measured:
-    """One case's result, and what its trace needs."""
+class Measured(Timed):
+    """With what a family needs to add to the result."""
 
-    result: Result
     runner: Runner
     reading: Reading
-    warmup: WarmupLog
-    sampler: Sampler
-
-
-def measure_cases(cases: Sequence[Case], settings: Settings) -> list[Result]:
-    measured = run_cases(cases, settings)
-    export_trace(measured, settings)
-    return [entry.result for entry in measured]
+    ignored_threads: Collection[int | str]
 
 
 def run_cases(cases: Sequence[Case], settings: Settings) -> list[Measured]:
-    """Measure `cases` in turns. The caller may add to the results, then passes them to `export_trace`."""
+    """Measure `cases` in turns."""
     if not settings.profile:
         return _run_cases(cases, settings)
     profiler.check_no_other_profiler(settings.option("profile"))
@@ -55,7 +46,6 @@ def run_cases(cases: Sequence[Case], settings: Settings) -> list[Measured]:
 
 
 def _run_cases(cases: Sequence[Case], settings: Settings) -> list[Measured]:
-    settle_allocator()
     named_device = open_device(settings.device) if settings.device else None
     with preserved_state(settings.threads):
         begun = [(case, first_call(case)) for case in cases]
@@ -68,26 +58,6 @@ def _run_cases(cases: Sequence[Case], settings: Settings) -> list[Measured]:
             for number, entry in zip(on_cpu, again, strict=True):
                 measured[number] = entry
     return measured
-
-
-def export_trace(measured: Sequence[Measured], settings: Settings) -> None:
-    if settings.trace is None or not measured:
-        return
-    results = [entry.result for entry in measured]
-    label_of = dict(zip((entry.runner for entry in measured), row_labels(results)[1], strict=True))
-    captures = [
-        Capture(recording.content, {label_of[r]: calls for r, calls in recording.calls.items() if r in label_of})
-        for sampler in dict.fromkeys(entry.sampler for entry in measured)
-        for recording in sampler.recordings
-    ]
-    warmups = [Warmup(label_of[e.runner], e.warmup.start_unix_ns, e.warmup.end_unix_ns) for e in measured]
-    try:
-        write_trace(settings.trace, captures, warmups, results)
-    except KbenchError as error:  # a full disk must not cost the user the figures too
-        for result in results:
-            result.warnings.append(
-                Notice(TRACE_NOT_WRITTEN, f"the trace could not be written: {str(error).rpartition(': ')[2]}")
-            )
 
 
 def _device_in_use(cases: Sequence[Case]) -> Device:
@@ -113,39 +83,38 @@ def _measure_on(device: Device, begun: Sequence[tuple[Case, FirstCall]], setting
         warmups.append(warm_up(runners[-1], settings, first.time_ms))
     sampler = Sampler(runners, device, settings)
     sampler.run()
-    method |= {"stopped_by": sampler.stopped_by, "captures": sampler.captures, "retries": sampler.retries}
-    if sampler.clocks_mhz:
-        method["clock_mhz"] = median(sampler.clocks_mhz)
+    method.stopped_by, method.captures, method.retries = sampler.stopped_by, sampler.captures, sampler.retries
+    method.clock_mhz = median(sampler.clocks_mhz) if sampler.clocks_mhz else None
     shared_notices = [notices.throttling(sampler.throttling), graphs.old_cuda_notice() if settings.cuda_graph else None]
     environment = device.environment()
 
     measured = []
     for (case, first), runner, warmup in zip(begun, runners, warmups, strict=True):
-        reading = sampler.reading(runner)
+        reading, own_method = sampler.reading(runner), method.updated({"inputs": len(case.inputs)})
         if is_still_finite(case, first, runner.last_finite_outputs):
-            result = summarise(case, reading, warmup)
+            result = summarise(case, reading, warmup, own_method)
             result.metrics["first_call_ms"] = first.time_ms
             result.warnings = notices.notices_on(reading, device, settings) + list(filter(None, shared_notices))
         else:
-            result = Result(name=case.name, params=case.params, description=case.description)
+            result = Result(name=case.name, params=case.params, description=case.description, method=own_method)
             result.error, result.warnings = notices.NOT_FINITE.message, [notices.NOT_FINITE]
-        result.method = method | result.method | {"inputs": len(case.inputs)}
         result.environment = environment
-        measured.append(Measured(result, runner, reading, warmup, sampler))
+        captured = [
+            CapturedCalls(made.content, made.calls[runner]) for made in sampler.recordings if runner in made.calls
+        ]
+        warmup_unix_ns = warmup.start_unix_ns, warmup.end_unix_ns
+        measured.append(Measured(result, warmup_unix_ns, captured, runner, reading, sampler.ignored_threads))
     return measured
 
 
-def _method(device: Device, settings: Settings, flush_bytes: int) -> Params:
-    method: Params = {
-        "timer": "kineto" if settings.profile else "wall",
-        "cache": settings.cache,
-        "cache_state": _cache_state(flush_bytes, device),
-    }
-    if device.has_graphs:
-        method["cuda_graph"] = settings.cuda_graph
-    if device.profiler_slows_later_calls:
-        method["profiler_attached_earlier"] = profiler.gpu_profiler_attached()
-    return method
+def _method(device: Device, settings: Settings, flush_bytes: int) -> Method:
+    return Method(
+        timer="kineto" if settings.profile else "wall",
+        cache=settings.cache,
+        cache_state=_cache_state(flush_bytes, device),
+        cuda_graph=settings.cuda_graph if device.has_graphs else None,
+        profiler_attached_earlier=profiler.gpu_profiler_attached() if device.profiler_slows_later_calls else None,
+    )
 
 
 def _cache_state(flush_bytes: int, device: Device) -> str:

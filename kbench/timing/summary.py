@@ -1,5 +1,6 @@
 """Turns a case's samples into its Result."""
 
+from kbench.results.method import Method
 from kbench.results.result import Result
 from kbench.results.statistics import median, time_metrics
 from kbench.timing.case import Case
@@ -7,12 +8,13 @@ from kbench.timing.reading import Reading
 from kbench.timing.warmup import WarmupLog
 
 
-def summarise(case: Case, reading: Reading, warmup: WarmupLog) -> Result:
+def summarise(case: Case, reading: Reading, warmup: WarmupLog, method: Method) -> Result:
     wall_us = reading.tally.wall_us
     result = Result(
         name=case.name,
         params=case.params,
         description=case.description,
+        method=method,
         metrics=time_metrics("wall_time", wall_us),
         samples={"wall_time_us": wall_us, "warmup_call_us": warmup.call_times_us},
     )
@@ -49,4 +51,4 @@ def _add_kernel_time(result: Result, case: Case, reading: Reading) -> None:
     result.samples = {"kernel_time_us": reading.kernel_us, **result.samples}
     result.kernels = reading.kernels()
     if reading.tally.event_cost_ns is not None:
-        result.method["event_cost_ns"] = round(reading.tally.event_cost_ns, 1)
+        result.method.event_cost_ns = round(reading.tally.event_cost_ns, 1)

@@ -10,6 +10,7 @@ from kbench.errors import BadInputError
 from kbench.files import PathLike
 from kbench.results.environment import Environment
 from kbench.results.kernel_names import short_kernel_name
+from kbench.results.method import Method
 from kbench.results.result import Notice, Params, Result
 from kbench.results.statistics import median
 from kbench.tables import plain
@@ -77,7 +78,7 @@ def survey(
             params={key: value for key, value in params.items() if value},
             metrics=totals | {"idle_us": sum(device.idle_us for device in devices)},
             samples={"kernel_time_us": [call.busy_ns / 1e3 for call in calls]},
-            method={"timer": "recorded"},
+            method=Method(timer="recorded"),
             warnings=_lost_kernels(lost_counts),
             environment=environment,
         )

@@ -1,7 +1,7 @@
 """Joins the captures of a measurement into one Chrome trace that Perfetto loads whole."""
 
 import gzip
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +26,7 @@ class Capture:
     """One profiler run: Kineto's JSON, and the calls that counted, by the label of their case."""
 
     content: bytes
-    calls: Mapping[str, Sequence[Call]]
+    calls: dict[str, Sequence[Call]]
 
 
 @dataclass

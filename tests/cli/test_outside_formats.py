@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 import kbench
+from kbench import Result
 from kbench.export import upload
 from kbench.export.sources import load_results
 from kbench.git import git, repository_name
 from kbench.results.environment import Environment
-from kbench.results.result import Result
 
 NAME = "=a'; DROP TABLE x; -- é"
 SAMPLE_QUERY = """

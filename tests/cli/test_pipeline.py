@@ -125,3 +125,10 @@ def test_the_bench_script_gives_help_without_torch(command):
     done = subprocess.run(line, capture_output=True, text=True, check=True)
     assert f"kbench {command}" in done.stdout
     assert "torch" not in done.stderr.split()
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a full device")
+def test_a_full_disk_does_not_cost_the_figures(cli):
+    output = cli("pipeline mlp --num-iters 3 --warmup-ms 0 --trace-url /dev/full --output-file log.csv", status=1)
+    assert ("latency" in output.out, "perfetto" in output.out, "No space" in output.err) == (True, False, True)
+    assert len(Path("log.csv").read_text().splitlines()) == 2

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from kbench import Result
 from kbench.results.environment import Environment
-from kbench.results.result import Kernel, Result
+from kbench.results.result import Kernel
 from kbench.results.store import add_to_store
 
 pytest.importorskip("matplotlib")

@@ -95,7 +95,7 @@ def test_diff_is_by_call_and_ordered_by_effect(cli):
     save("a.json", *steps(("same", 9, 0), ("mm", 30, 0), ("old", 5, 0)))
     save("b.json", *steps(("same", 9, 0), ("mm", 20, 0), ("new", 40, 0), count=3))
     lines = cli("trace --diff a.json b.json").out.splitlines()
-    assert "a call: +25.0 us" in lines[0]
+    assert "per call: +25.0 us" in lines[0]
     assert [line.split()[:3] for line in lines[3:]] == [
         ["new", "appeared", "+40.0"],
         ["mm", "changed", "-10.0"],

@@ -5,11 +5,13 @@ from pathlib import Path
 import pytest
 
 import kbench
+from kbench import Result
 from kbench.compare.comparison import compare
 from kbench.compare.verdict import paired, unpaired
 from kbench.results.environment import Environment
+from kbench.results.method import Method
 from kbench.results.metrics import better_sign
-from kbench.results.result import Kernel, Result
+from kbench.results.result import Kernel
 
 
 def run(time_us, name="case", device="Card", metric="kernel_time_us", **fields):
@@ -88,7 +90,18 @@ def test_a_large_suite_raises_no_false_alarm():
             -1,
             ["kernel_time_us", "ttft_ms", "latency", "peak_inference_mem_usage(mb)", "compile_time_instruction_count"],
         ),
-        (1, ["tok_s", "tokens_per_ms", "bytes_per_second_avg", "mem_bw_gbps", "memory_bw", "tokens_per_sec_per_gpu"]),
+        (
+            1,
+            [
+                "instructions_per_cycle",
+                "tok_s",
+                "tokens_per_ms",
+                "bytes_per_second_avg",
+                "mem_bw_gbps",
+                "memory_bw",
+                "tokens_per_sec_per_gpu",
+            ],
+        ),
         (-1, ["time_per_sample", "ms_per_token", "elapsed_s"]),
         (0, ["score", "calls", "x_s"]),
     ],
@@ -197,7 +210,7 @@ def test_namesakes_of_one_process_are_not_runs_of_one_case(cli):
 
 
 def test_work_that_left_the_profilers_sight_is_no_speedup():
-    before, after = run(100), run(1, method={"mostly_unseen": True})
+    before, after = run(100), run(1, method=Method(mostly_unseen=True))
     before.metrics["wall_time_us"] = after.metrics["wall_time_us"] = 110
     assert [(row.metric, row.verdict) for row in compare([before], [after]).rows] == [("wall_time_us", "same")]
 

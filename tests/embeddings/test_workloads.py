@@ -84,7 +84,7 @@ def test_traffic_counts_each_cache_line_once(options):
         return touched
 
     request_bytes, output_bytes = (320 + 17) * 4, 8 * 2 * case.dims[0] * 2
-    touched = footprint(case, tables, requests)
+    touched = footprint(case, tables, requests, line_bytes=64)
     each = list(map(lines, requests))
     assert touched.traffic_bytes == round(64 * sum(map(len, each)) / 3) + request_bytes + output_bytes
     assert touched.working_set_bytes == 64 * len(set().union(*each)) + (3 * 320 + 17) * 4 + output_bytes

@@ -8,14 +8,16 @@ import numpy as np
 import pytest
 
 import kbench
-from kbench import units
+from kbench import Result, units
 from kbench.files import check_writable, write_whole
 from kbench.report.kernels import kernel_table
-from kbench.report.results import render
+from kbench.report.results import render, row_labels
 from kbench.results import statistics
 from kbench.results.environment import Environment, current_environment
 from kbench.results.kernel_names import short_kernel_name
-from kbench.results.result import Kernel, Notice, Result
+from kbench.results.method import Method
+from kbench.results.metrics import METRICS, Unit
+from kbench.results.result import Kernel, Notice
 
 
 def timed(name="case", kernel_us=25.0, **fields):
@@ -147,3 +149,27 @@ def test_kernel_names_are_shortened(name, short):
 def test_kernel_table_sums_what_it_does_not_list():
     result = timed(kernels=[Kernel(name, 2, total_us) for name, total_us in zip("abcd", (60, 20, 12, 8), strict=True)])
     assert kernel_table(result, top=2).splitlines()[-1].split() == ["2", "others", "2", "10.0", "us", "20%"]
+
+
+def test_results_that_differ_in_a_parameter_that_one_lacks_get_their_own_rows():
+    results = [
+        Result(name="a", params={"n": 1, **more}, metrics={"score": score})
+        for score, more in ((1, {}), (2, {"weighted": True}), (3, {"weighted": True}))
+    ]
+    assert row_labels(results) == ("weighted", ["-", "True", "True #2"])
+    assert render(results).splitlines()[-1].split() == ["score", "1", "2", "3"]
+
+
+def test_method_reads_like_its_object_in_the_file():
+    method = Method(timer="wall", cuda_graph=False)
+    assert (dict(method), method["timer"], method.get("cache"), "cache" in method) == (
+        {"timer": "wall", "cuda_graph": False},
+        "wall",
+        None,
+        False,
+    )
+
+
+def test_each_metric_is_named_after_its_unit():
+    for name, metric in METRICS.items():
+        assert metric.unit == next(unit for unit in Unit if name.endswith(unit.value)), name

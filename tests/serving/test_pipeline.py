@@ -11,10 +11,11 @@ import pytest
 import torch
 
 from kbench.errors import KbenchError
+from kbench.families.run import run_family
 from kbench.models.model import Model
 from kbench.models.spec import ModelSpec
 from kbench.results.result import Result
-from kbench.serving import benchmark, profiling
+from kbench.serving import family, profiling
 from kbench.serving.pipeline import Job, Pipeline
 from kbench.serving.settings import PipelineSettings
 from kbench.serving.timings import Timings, with_queue
@@ -60,9 +61,9 @@ def doubling(device, duration_s):
 def run(monkeypatch):
     def run(function, device=None, **settings):
         model = Model(Calling(function), lambda generator: (torch.rand(4, 2, generator=generator),), 4)
-        monkeypatch.setattr(benchmark, "load_model", lambda *_: model)
-        monkeypatch.setattr(benchmark, "open_device", lambda _: device or Cpu())
-        return benchmark.benchmark_pipeline(ModelSpec("mlp"), PipelineSettings(**{"warmup_ms": 0} | settings))
+        monkeypatch.setattr(family, "load_model", lambda *_: model)
+        monkeypatch.setattr(family, "open_device", lambda _: device or Cpu())
+        return run_family(family.PipelineFamily(ModelSpec("mlp"), PipelineSettings(**{"warmup_ms": 0} | settings)))[0]
 
     return run
 
@@ -176,10 +177,10 @@ def test_throughput_is_samples_from_first_request_to_last_response():
 
 def test_the_pool_is_bounded(monkeypatch):
     model = Model(torch.nn.Identity(), lambda generator: (torch.rand(250, generator=generator),), 1)
-    assert len({inputs[0][0].item() for inputs in benchmark.input_pool(model, Cpu())}) == 8
+    assert len({inputs[0][0].item() for inputs in family.input_pool(model, Cpu())}) == 8
     for pool_bytes, count in ((3500, 3), (10, 1)):
-        monkeypatch.setattr(benchmark, "_POOL_BYTES", pool_bytes)
-        assert len(benchmark.input_pool(model, Cpu())) == count
+        monkeypatch.setattr(family, "_POOL_BYTES", pool_bytes)
+        assert len(family.input_pool(model, Cpu())) == count
 
 
 def test_outputs_are_checked(run):

@@ -4,9 +4,10 @@ import time
 import pytest
 import torch
 
+from kbench.families.run import run_family
 from kbench.models.model import Model
 from kbench.models.spec import ModelSpec
-from kbench.serving import benchmark
+from kbench.serving import family
 from kbench.serving.settings import PipelineSettings
 from kbench.timing.devices.choose import open_device
 from tests.serving.models import Calling
@@ -21,12 +22,12 @@ def model(monkeypatch):
     spin = open_device("cuda").spin_kernel()
     module = Calling(lambda tensor: spin(SPIN_US) or tensor + 1)
     model = Model(module, lambda generator: (torch.rand(16, 1 << 20, generator=generator),), 16)
-    monkeypatch.setattr(benchmark, "load_model", lambda *_: model)
+    monkeypatch.setattr(family, "load_model", lambda *_: model)
     return model
 
 
 def run(**settings):
-    return benchmark.benchmark_pipeline(ModelSpec("mlp"), PipelineSettings(device="cuda", **settings))
+    return run_family(family.PipelineFamily(ModelSpec("mlp"), PipelineSettings(device="cuda", **settings)))[0]
 
 
 def test_copies_overlap_compute_and_beat_the_stages_in_series(model, tmp_path):

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +16,14 @@ from kbench.errors import BadInputError, KbenchError, blaming, describe
 from kbench.imports import load_callable, require_extra
 from kbench.results.result import SCALAR_BASELINE, Notice
 
-Kernel = Callable[..., torch.Tensor]
-Factory = Callable[[Tables, Lookup], Kernel]
+BackendKernel = Callable[..., torch.Tensor]
+Factory = Callable[[Tables, Lookup], BackendKernel]
+
+# By the name in --backend, its Factory. A module loads only when its backend runs.
+BACKENDS = {
+    "kbench": "kbench.embeddings.backends.choose:own_kernel",
+    "torch": "kbench.embeddings.backends.per_table:PerTableOperators",
+}
 
 
 def default_backends(workload: Workload) -> list[str]:
@@ -44,26 +51,22 @@ def factory_of(name: str, workload: Workload, device: torch.device) -> Factory:
     """Refuses, before any table is built, a backend that cannot honour the workload."""
     if workload.managed and (name != "fbgemm" or device.type == "cpu"):
         raise BadInputError(f"--managed needs --backend fbgemm on a GPU; this is {name} on {device.type}")
-    if name == "kbench":
-        return _kbench
-    if name == "fbgemm":
+    if name == "fbgemm":  # it alone takes options of FBGEMM's that are no part of a Lookup
         require_extra("fbgemm", "fbgemm_gpu")
         return functools.partial(_fbgemm, workload)
-    if name == "torch":
-        from kbench.embeddings.backends.per_table import PerTableOperators
-
-        return PerTableOperators
+    if name in BACKENDS:
+        return pkgutil.resolve_name(BACKENDS[name])
     with blaming("--backend"):
         if ":" not in name:
-            raise BadInputError(f"{name!r} is none of kbench, fbgemm, torch or package.module:factory")
+            raise BadInputError(f"{name!r} is none of {', '.join(BACKENDS)}, fbgemm or package.module:factory")
         return functools.partial(_UsersOwn, name, load_callable(name))
 
 
-def _kbench(tables: Tables, lookup: Lookup) -> Kernel:
+def own_kernel(tables: Tables, lookup: Lookup) -> BackendKernel:
     return EmbeddingBags(tables, **vars(lookup))
 
 
-def _fbgemm(workload: Workload, tables: Tables, lookup: Lookup) -> Kernel:
+def _fbgemm(workload: Workload, tables: Tables, lookup: Lookup) -> BackendKernel:
     from kbench.embeddings.fbgemm import build_module
 
     index_dtype = getattr(torch, workload.index_dtype)

@@ -15,7 +15,7 @@ _WIDEST_STORE_COLUMNS = 8
 
 
 @dataclass(frozen=True)
-class Row:
+class RowLayout:
     """A RowFormat in the kernel's terms."""
 
     bits: int
@@ -27,7 +27,7 @@ class Row:
     fp8_factor: float = 1.0
 
     @classmethod
-    def of(cls, row_format: RowFormat, lookup: Lookup) -> "Row":
+    def of(cls, row_format: RowFormat, lookup: Lookup) -> "RowLayout":
         bits = row_format.bits
         if row_format.name == "fp8":
             shift, mask, factor = row_format.fp8_widening(8, 23)
@@ -38,7 +38,7 @@ class Row:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    rows: tuple[Row, ...]
+    rows: tuple[RowLayout, ...]
     row_count: int
     features: int
     output_columns: int
@@ -56,7 +56,7 @@ class Config:
 
 
 def configure(features: Sequence[TableSpec], lookup: Lookup, is_weighted: bool, is_remapped: bool) -> Config:
-    row_of = {spec: Row.of(spec.format, lookup) for spec in features}
+    row_of = {spec: RowLayout.of(spec.format, lookup) for spec in features}
     rows = tuple(dict.fromkeys(row_of.values()))
     row_words = [math.ceil(lookup.columns_of(spec) / row_of[spec].per_word) for spec in features]
     # After a header, words lie only 4-byte aligned, and unpack to many sums each: a thread then takes one.

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from kbench.embeddings.formats import TORCH_DTYPE_NAMES
-from kbench.embeddings.gpu.config import THREADS, Row, configure
+from kbench.embeddings.gpu.config import THREADS, RowLayout, configure
 from kbench.embeddings.gpu.kernel import embedding_bags
 from kbench.embeddings.plan import feature_records
 from kbench.embeddings.spec import Lookup
@@ -27,7 +27,7 @@ class GpuKernel:
         is_remapped = any(remapping is not None for remapping in tables.remappings)
         self.config = configure([tables.specs[table] for table in feature_tables], lookup, is_weighted, is_remapped)
         routines = {
-            table: self.config.rows.index(Row.of(tables.specs[table].format, lookup)) for table in feature_tables
+            table: self.config.rows.index(RowLayout.of(tables.specs[table].format, lookup)) for table in feature_tables
         }
         records = feature_records(tables, feature_tables, lookup, routines)
         self._device = tables.device

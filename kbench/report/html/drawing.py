@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
+from kbench.results.metrics import metric_text
 from kbench.tables import plain
-from kbench.units import metric_text
 
 ACCENT, MUTED, GOOD, BAD = "#2563a8", "#b9c2cc", "#2b8a5b", "#c2452d"
 _STYLE: Any = {

@@ -10,9 +10,9 @@ from kbench.compare.history import histories, is_committed
 from kbench.report.html import case_charts, drawing, trend_charts
 from kbench.report.html.drawing import Section
 from kbench.results.cases import by_case, environment_of, short_labels
-from kbench.results.metrics import table_metrics
+from kbench.results.metrics import metric_text, table_metrics
 from kbench.results.result import Result
-from kbench.units import counted, metric_text
+from kbench.units import counted
 
 _MOST_ROWS = 200
 

@@ -1,16 +1,16 @@
 """Picks the device to measure on."""
 
-import functools
+import pkgutil
 
 import torch
 
 from kbench.errors import BadInputError
-from kbench.timing.devices.cpu import Cpu
 from kbench.timing.devices.device import Device
 from kbench.timing.devices.graphs import check_supports_graphs
 from kbench.timing.settings import Settings
 
-TIMED_KINDS = ("cpu", "cuda")
+# By torch's name for a kind of device, the class that times it. Its module loads on first use.
+DEVICE_CLASSES = {"cpu": "kbench.timing.devices.cpu:Cpu", "cuda": "kbench.timing.devices.cuda:Cuda"}
 
 
 def device_for(settings: Settings) -> Device:
@@ -26,20 +26,11 @@ def open_device(name: str | torch.device | None = None) -> Device:
     if name is None:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        device = torch.device(name)
+        torch_device = torch.device(name)
     except RuntimeError:
-        device = torch.device("meta")
-    if device.type == "cpu":
-        return Cpu()
-    if device.type != "cuda":
-        raise BadInputError(f"device {str(name)!r} is not one that kbench times: use cpu, cuda or cuda:N")
-    if (device.index or 0) >= torch.cuda.device_count():
-        raise BadInputError(f"device {name}: torch {torch.__version__} finds {torch.cuda.device_count()} GPUs here")
-    return _gpu(torch.cuda.current_device() if device.index is None else device.index)
-
-
-@functools.cache
-def _gpu(index: int) -> Device:
-    from kbench.timing.devices.cuda import Cuda
-
-    return Cuda(index)
+        torch_device = torch.device("meta")
+    if torch_device.type not in DEVICE_CLASSES:
+        raise BadInputError(
+            f"device {str(name)!r} is not one that kbench times: use {', '.join(DEVICE_CLASSES)} or cuda:N"
+        )
+    return pkgutil.resolve_name(DEVICE_CLASSES[torch_device.type]).open(torch_device.index)

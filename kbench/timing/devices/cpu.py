@@ -36,6 +36,7 @@ class Cpu(Device):
     has_streams = False
     has_graphs = False
     pads_rows = False
+    memory_line_bytes = 64
     wake_up_us = 500
     peak_matrix_side = 512
     test_spins_us = (100, 300)
@@ -43,6 +44,10 @@ class Cpu(Device):
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
         self._throttle_counts = _throttle_counts()
+
+    @classmethod
+    def open(cls, index: int | None) -> "Cpu":
+        return cls()
 
     @property
     def name(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kbench.errors import KbenchError
+from kbench.errors import BadInputError, KbenchError
 from kbench.results.statistics import median
 from kbench.timing.devices.device import Device, LostRecordsError
 from kbench.timing.devices.nvml import Nvml
@@ -40,6 +40,7 @@ class Cuda(Device):
     has_streams = True
     has_graphs = True
     pads_rows = True
+    memory_line_bytes = 32  # a cache line is filled a sector at a time
     wake_up_us = 10_000
     peak_matrix_side = 8192
     test_spins_us = (5, 25)
@@ -50,6 +51,13 @@ class Cuda(Device):
         with torch.inference_mode(False):  # it outlives the caller's mode
             self._pad_operand = torch.zeros(1, device=self.torch_device)
         self.nvml = Nvml(str(self._properties.uuid))
+
+    @classmethod
+    def open(cls, index: int | None) -> "Cuda":
+        if (index or 0) >= (count := torch.cuda.device_count()):
+            name = "cuda" if index is None else f"cuda:{index}"
+            raise BadInputError(f"device {name}: torch {torch.__version__} finds {count} GPUs here")
+        return _opened(torch.cuda.current_device() if index is None else index)
 
     @property
     def name(self) -> str:
@@ -151,3 +159,8 @@ class Cuda(Device):
                 f"the call ran work on another GPU than {self.torch_device}; "
                 'kbench times one GPU: name it, as in device="cuda:1"'
             )
+
+
+@functools.cache
+def _opened(index: int) -> Cuda:
+    return Cuda(index)

@@ -31,12 +31,18 @@ class Device(ABC):
     has_streams: bool  # work is queued, so it needs a sync, and copies can overlap kernels
     has_graphs: bool
     pads_rows: bool  # embedding rows are padded, so that loads are aligned
+    memory_line_bytes: int  # the least that it reads from memory at a time
     wake_up_us: float  # work needed after a pause to bring its clocks back up
     peak_matrix_side: int  # of a product that reaches the peak
     test_spins_us: tuple[float, float]  # a short and a long kernel for `kbench doctor`
 
     def __init__(self, torch_device: torch.device) -> None:
         self.torch_device = torch_device
+
+    @classmethod
+    @abstractmethod
+    def open(cls, index: int | None) -> "Device":
+        """The device of this kind with that number, or the current one. Raises BadInputError if there is none."""
 
     @property
     @abstractmethod

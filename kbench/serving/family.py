@@ -1,6 +1,7 @@
 """Latency and throughput of a model behind the pipeline."""
 
 import contextlib
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,11 +11,13 @@ from typing import Any
 import torch
 
 from kbench.errors import KbenchError
+from kbench.families.family import Candidate, Family, Lineup
 from kbench.llm.arrivals import arrival_times_s
 from kbench.models.load import load_model, model_params, reporting_failure
 from kbench.models.model import Inputs, Model
 from kbench.models.spec import ModelSpec
 from kbench.results.environment import usable_cpu_count
+from kbench.results.method import Method
 from kbench.results.result import Notice, Params, Result
 from kbench.results.statistics import median
 from kbench.serving import lanes
@@ -28,9 +31,9 @@ from kbench.timing.case import Case
 from kbench.timing.devices.choose import open_device
 from kbench.timing.devices.device import Device
 from kbench.timing.first_call import first_call
-from kbench.timing.state import preserved_state, settle_allocator
+from kbench.timing.settings import Settings
+from kbench.timing.tracing import Timed
 from kbench.torch_private import map_tensors, recording_compiled_kernels, tensors_in
-from kbench.trace.write import Warmup, write_trace
 from kbench.units import counted, significant, time_text
 
 _USUAL_WORKERS = 4
@@ -39,56 +42,86 @@ _PROFILED_REQUESTS = 50
 _LAG_SHARE, _BACKLOG_SHARE = 0.1, 0.9
 
 
-def benchmark_pipeline(spec: ModelSpec, settings: PipelineSettings) -> Result:
-    device = open_device(settings.device)
-    settings = _with_defaults(settings, device)
-    assert settings.num_workers
-    settle_allocator()
-    with preserved_state(settings.threads), torch.no_grad(), contextlib.ExitStack() as stack:
-        model = load_model(spec, device.torch_device)
-        stack.enter_context(reporting_failure(f"running {spec.name}"))
-        pool = input_pool(model, device)
-        start_up = {"load_ms": model.load_ms}
-        predict: Callable[..., Any] = model.module
-        if settings.use_compile:
-            predict, start_up["compile_ms"] = _compiled(model, device, for_trace=bool(settings.trace))
-        pipeline = stack.enter_context(contextlib.closing(Pipeline(predict, device, settings.num_workers)))
+class PipelineFamily(Family):
+    def __init__(self, spec: ModelSpec, load: PipelineSettings) -> None:
+        super().__init__(Settings(device=load.device, threads=load.threads, trace=load.trace))
+        self._spec, self._load = spec, load
 
-        warmup_start_unix_ns, warmup_start_s = time.time_ns(), time.perf_counter()
+    def lineups(self) -> Iterator[Lineup]:
+        device = open_device(self._load.device)
+        with torch.no_grad():
+            model = load_model(self._spec, device.torch_device)
+            yield _UnderLoad(self._spec, model, device, _with_defaults(self._load, device), self.settings)
+
+
+class _UnderLoad(Lineup):
+    """Times requests in flight, where the other families time one call after another."""
+
+    def __init__(
+        self, spec: ModelSpec, model: Model, device: Device, load: PipelineSettings, settings: Settings
+    ) -> None:
+        self._model, self._device, self._load = model, device, load
+        self._activity = f"running {spec.name}"
+        self._start_up_ms = {"load_ms": model.load_ms}
+        params = model_params(spec, model) | _params(load)
+        candidate = Candidate(name="pipeline", params=params, description=_describe(params), build=self._build)
+        super().__init__([candidate], settings)
+
+    def _build(self) -> dict[str, Any]:
+        with reporting_failure(self._activity):
+            pool = input_pool(self._model, self._device)
+            predict: Callable[..., Any] = self._model.module
+            if self._load.use_compile:
+                for_trace = bool(self._load.trace)
+                predict, self._start_up_ms["compile_ms"] = _compiled(self._model, self._device, for_trace)
+        return {"fn": predict, "inputs": pool}
+
+    def measure(self, cases: Sequence[Case]) -> Sequence[Timed]:
+        [case], load = cases, self._load
+        assert load.num_workers
+        with reporting_failure(self._activity), contextlib.ExitStack() as stack:
+            pipeline = stack.enter_context(contextlib.closing(Pipeline(case.fn, self._device, load.num_workers)))
+            start_unix_ns = time.time_ns()
+            outputs_alone = self._warm_up(pipeline, case.inputs, stack)
+            warmup_unix_ns = start_unix_ns, time.time_ns()
+            with sampling_utilisation(self._device) as readings:
+                traffic = _send(pipeline, case.inputs, load, load.num_iters)
+
+            result = self._result(case, traffic, warmup_ms=(warmup_unix_ns[1] - start_unix_ns) / 1e6)
+            under_load = traffic.first_inputs_outputs
+            result.method.outputs_checked = _check_outputs(pipeline, case.inputs, outputs_alone, under_load)
+            add_utilisation(result, self._device, readings)
+            result.warnings += _notices(load, self._device, traffic)
+            count = min(load.num_iters, _PROFILED_REQUESTS)
+            send = functools.partial(_send, pipeline, case.inputs, load, count)
+            return [
+                Timed(result, warmup_unix_ns, profile_pipeline(pipeline, send, count, result) if load.trace else [])
+            ]
+
+    def _warm_up(self, pipeline: Pipeline, pool: Sequence[Inputs], stack: contextlib.ExitStack) -> Any:
+        """Returns the outputs of the first request, which ran alone."""
         first = pipeline.start(lambda: pool[0])
         outputs_alone = map_tensors(torch.clone, first.value)
-        start_up["warmup_latency_ms"] = first.latency_ms
-        if settings.use_compile:
+        self._start_up_ms["warmup_latency_ms"] = first.latency_ms
+        if self._load.use_compile:
             # Dynamo compiles again for a state that the first calls changed; that too must happen on one thread.
             Traffic(pipeline, pool).closed_loop(1, 1)
             stack.enter_context(_refusing_to_compile())
-        if settings.warmup_ms:
-            Traffic(pipeline, pool).closed_loop(pipeline.depth, MAX_REQUESTS, settings.warmup_ms)
-        warmup = Warmup("pipeline", warmup_start_unix_ns, time.time_ns())
-        warmup_ms = (time.perf_counter() - warmup_start_s) * 1e3
+        if self._load.warmup_ms:
+            Traffic(pipeline, pool).closed_loop(pipeline.depth, MAX_REQUESTS, self._load.warmup_ms)
+        return outputs_alone
 
-        with sampling_utilisation(device) as readings:
-            traffic = _send(pipeline, pool, settings, settings.num_iters)
-
-        params = model_params(spec, model) | _params(settings)
-        result = Result(
-            name="pipeline",
-            params=params,
-            description=_describe(params),
-            metrics=traffic.timings.metrics(model.batch_size) | start_up,
+    def _result(self, case: Case, traffic: Traffic, warmup_ms: float) -> Result:
+        totals = {"start_up_ms": sum(self._start_up_ms.values()), "warmup_ms": warmup_ms}
+        return Result(
+            name=case.name,
+            params=case.params,
+            description=case.description,
+            metrics=traffic.timings.metrics(self._model.batch_size) | self._start_up_ms | totals,
             samples=traffic.timings.samples(),
-            method={"timer": "stream events" if device.has_streams else "wall", "inputs": len(pool)},
-            environment=device.environment(),
+            method=Method(timer="stream events" if self._device.has_streams else "wall", inputs=len(case.inputs)),
+            environment=self._device.environment(),
         )
-        result.metrics |= {"start_up_ms": sum(start_up.values()), "warmup_ms": warmup_ms}
-        result.method["outputs_checked"] = _check_outputs(pipeline, pool, outputs_alone, traffic.first_inputs_outputs)
-        add_utilisation(result, device, readings)
-        result.warnings += _notices(settings, device, traffic)
-        if settings.trace:
-            count = min(settings.num_iters, _PROFILED_REQUESTS)
-            capture = profile_pipeline(pipeline, lambda: _send(pipeline, pool, settings, count), count, result)
-            write_trace(settings.trace, [capture], [warmup], [result])
-    return result
 
 
 def input_pool(model: Model, device: Device) -> list[Inputs]:

@@ -1,4 +1,4 @@
-"""`kbench.measure` and `kbench.measure_all`."""
+"""`kbench.measure` and `kbench.measure_all`: the family of plain Python functions."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
@@ -7,14 +7,16 @@ from typing import Any
 import msgspec
 
 from kbench.errors import BadInputError
-from kbench.results.result import Params, Result, Results
+from kbench.families.family import Candidate, Family, Lineup
+from kbench.families.run import run_family
+from kbench.report.printable import PrintableResult, Results
+from kbench.results.result import Params
 from kbench.results.store import hand_to_collector
-from kbench.timing.case import Arguments, Case
-from kbench.timing.session import measure_cases
+from kbench.timing.case import Arguments
 from kbench.timing.settings import Settings
 
 
-def measure(fn: Callable[..., Any], *, name: str | None = None, **options: Any) -> Result:
+def measure(fn: Callable[..., Any], *, name: str | None = None, **options: Any) -> PrintableResult:
     """Warm the device up, then time the kernels that `fn` runs. The options are those of `measure_all`."""
     name = name or getattr(fn, "__name__", type(fn).__name__)
     return measure_all({name: fn}, **options)[name]
@@ -39,24 +41,38 @@ def measure_all(
     settings:  warmup_ms, warmup_runs, iters, budget_ms, cache, flush_bytes, device, threads,
         cuda_graph, profile and trace, as docs/measure.md describes them
     """
+    if not functions or not isinstance(functions, Mapping):
+        raise BadInputError('measure_all needs functions by name, such as {"old": f, "new": g}')
+    shared = {"inputs": [()] if inputs is None else list(inputs), "setup": setup, "bytes": bytes, "flops": flops}
+    results = run_family(_Functions(settings_from(settings), functions, plain_params(params), shared))
+    hand_to_collector(results)
+    return Results(zip(functions, map(PrintableResult.of, results), strict=True))
+
+
+class _Functions(Family):
+    def __init__(
+        self, settings: Settings, functions: Mapping[str, Callable[..., Any]], params: Params, shared: dict[str, Any]
+    ) -> None:
+        super().__init__(settings)
+        self._candidates = [
+            Candidate(name=str(name), params=dict(params), build={**shared, "fn": fn}.copy)
+            for name, fn in functions.items()
+        ]
+
+    def lineups(self) -> list[Lineup]:
+        return [Lineup(self._candidates, self.settings)]
+
+
+def settings_from(options: Mapping[str, Any]) -> Settings:
     known = [field.name for field in dataclasses.fields(Settings) if field.name != "names_flags"]
-    if unknown := sorted(settings.keys() - known):
+    if unknown := sorted(options.keys() - known):
         raise BadInputError(
             f"measure has no option {unknown[0]!r}; it has inputs, setup, bytes, flops, params, {', '.join(known)}"
         )
-    if not functions or not isinstance(functions, Mapping):
-        raise BadInputError('measure_all needs functions by name, such as {"old": f, "new": g}')
-    rotation = [()] if inputs is None else list(inputs)
-    cases = [
-        Case(name=str(name), fn=fn, inputs=rotation, setup=setup, bytes=bytes, flops=flops, params=_plain(params))
-        for name, fn in functions.items()
-    ]
-    results = measure_cases(cases, Settings(**settings))
-    hand_to_collector(results)
-    return Results(zip(functions, results, strict=True))
+    return Settings(**options)
 
 
-def _plain(params: Params | None) -> Params:
+def plain_params(params: Mapping[str, Any] | None) -> Params:
     """As the result file holds them: a dtype becomes its text, and a shape a list."""
     try:
         return msgspec.convert(msgspec.json.decode(msgspec.json.encode(params or {}, enc_hook=_scalar)), Params)

@@ -1,0 +1,52 @@
+"""The one runner: set up, check, measure, annotate and export."""
+
+import contextlib
+from collections.abc import Generator
+
+from kbench.families.family import CandidateError, Family, Lineup
+from kbench.results.result import Notice, Result
+from kbench.timing.case import Case
+from kbench.timing.state import preserved_state, settle_allocator
+from kbench.timing.tracing import Timed, export_trace
+
+
+def run_family(family: Family) -> list[Result]:
+    """The results in the order of their lineups. Within each, failed candidates come last."""
+    results: list[Result] = []
+    traced: list[Timed] = []
+    settle_allocator()
+    with preserved_state(family.settings.threads), contextlib.ExitStack() as cleanup:
+        lineups = family.lineups()
+        if isinstance(lineups, Generator):  # it may hold a mode such as no_grad, which an error must end too
+            cleanup.callback(lineups.close)
+        for lineup in lineups:
+            timed, failures = _run_lineup(lineup)
+            results += [entry.result for entry in timed] + failures
+            traced += timed
+            del lineup  # frees its tensors before the next ones are made
+    if family.settings.trace is not None:
+        export_trace(family.settings.trace, traced)
+    return results
+
+
+def _run_lineup(lineup: Lineup) -> tuple[list[Timed], list[Result]]:
+    cases: list[Case] = []
+    failures: list[Result] = []
+    notices: list[Notice] = []
+    for candidate in lineup.candidates:
+        name, params, description = candidate.name, candidate.params, candidate.description
+        try:
+            cases.append(Case(name=name, params=params, description=description, **candidate.build()))
+        except CandidateError as error:
+            if candidate.if_left_out and cases:
+                notices.append(candidate.if_left_out(str(error)))
+            else:
+                failure = Result(name=name, params=params, description=description, error=str(error))
+                failure.environment = lineup.environment
+                failures.append(failure)
+    timed = (
+        [Timed(entry.result, entry.warmup_unix_ns, entry.captured) for entry in lineup.measure(cases)] if cases else []
+    )
+    for entry in timed:
+        entry.result.warnings += notices
+    return timed, failures

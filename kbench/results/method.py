@@ -1,0 +1,56 @@
+"""How a result was measured."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+
+class Method(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """A field that does not apply is None, and is left out of the file."""
+
+    timer: str | None = None  # kineto, wall, stream events or recorded
+    inputs: int | None = None  # how many distinct inputs the calls rotated through
+    stopped_by: str | None = None
+
+    # Kernel measurements
+    cache: str | None = None  # warm or cold
+    cache_state: str | None = None  # the same in words, with the sizes
+    cuda_graph: bool | None = None
+    profiler_attached_earlier: bool | None = None
+    captures: int | None = None
+    retries: int | None = None
+    clock_mhz: float | None = None
+    event_cost_ns: float | None = None
+    mostly_unseen: bool | None = None  # only in files of 0.1.0, which could miss a call's work; see Result.time_metric
+
+    # Serving
+    outputs_checked: bool | None = None
+    profiled_new_tokens: int | None = None  # the kernel table is of a generation cut to this length
+    warmup_requests: int | None = None
+    token_source: str | None = None
+    timed_from: str | None = None
+
+    # Where the run stands among many
+    pair: int | None = None
+    sweep_point: str | None = None
+
+    # Users read it like the object in the result file: method["timer"], method.get("cache"), dict(method).
+
+    def keys(self) -> list[str]:
+        return [name for name in self.__struct_fields__ if getattr(self, name) is not None]
+
+    def items(self) -> list[tuple[str, Any]]:
+        return [(name, getattr(self, name)) for name in self]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return dict(self.items()).get(name, default)
+
+    def __getitem__(self, name: str) -> Any:
+        return dict(self.items())[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def updated(self, fields: Mapping[str, Any]) -> "Method":
+        return msgspec.structs.replace(self, **fields)
