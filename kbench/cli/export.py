@@ -9,6 +9,7 @@ from kbench.cli.output import STANDARD_OUTPUT, check_output_path, note, write_ou
 from kbench.cli.result_inputs import benchmark_name_option, load, load_as_records, results_argument
 from kbench.errors import BadInputError
 from kbench.export import pytest_benchmark, spreadsheet, v3
+from kbench.results.cases import named_apart
 
 
 @click.command()
@@ -28,8 +29,8 @@ def command(paths: Sequence[Path], form: str, output: str, each_row: bool, bench
         raise BadInputError("--each-row goes with --format oss-v3")
     else:
         content = (
-            spreadsheet.encode(load(paths, keep_samples=False))
+            spreadsheet.encode(named_apart(load(paths, keep_samples=False)))
             if form == "csv"
-            else pytest_benchmark.encode(load(paths))
+            else pytest_benchmark.encode(named_apart(load(paths)))
         )
     write_output(output, content)

@@ -8,9 +8,10 @@ from typing import Any
 
 import msgspec
 
-from kbench.results.cases import tell_namesakes_apart
 from kbench.errors import BadInputError
 from kbench.export import pytest_benchmark, v3
+from kbench.export.duplicates import without_duplicates
+from kbench.results.cases import named_apart
 from kbench.results.files import decode_results
 from kbench.results.result import Result
 from kbench.units import bytes_text
@@ -32,14 +33,12 @@ Skip = Callable[[str], None] | None
 
 
 def load_results(paths: Iterable[Path], skip: Skip = None, keep_samples: bool = True) -> list[Result]:
-    """A bad file inside a folder goes to `skip`, if there is one. Any other bad file is an error."""
+    """Each run once. A bad file inside a folder goes to `skip`, if there is one; any other is an error."""
 
     def decode(content: bytes, path: Path) -> list[Result]:
         return _checked(_decoder_for(content, path)(content, path), path, keep_samples)
 
-    results = _load(paths, skip, decode)
-    tell_namesakes_apart(results)
-    return results
+    return without_duplicates(_load(paths, skip, decode))
 
 
 def load_records(paths: Iterable[Path], skip: Skip, benchmark_name: str, origin: Mapping[str, Any]) -> list[Any]:
@@ -51,26 +50,27 @@ def load_records(paths: Iterable[Path], skip: Skip, benchmark_name: str, origin:
             return v3.raw_records(content, path)
         return _checked(decoder(content, path), path, keep_samples=False)
 
-    items = _load(paths, skip, decode)
-    results = [item for item in items if isinstance(item, Result)]
-    tell_namesakes_apart(results)
-    return v3.records(results, benchmark_name, origin) + [item for item in items if not isinstance(item, Result)]
+    files = _load(paths, skip, decode)
+    results = without_duplicates([[item for item in items if isinstance(item, Result)] for items in files])
+    raw = [item for items in files for item in items if not isinstance(item, Result)]
+    return v3.records(named_apart(results), benchmark_name, origin) + raw
 
 
-def _load[Item](paths: Iterable[Path], skip: Skip, decode: Callable[[bytes, Path], list[Item]]) -> list[Item]:
-    items: list[Item] = []
+def _load[Item](paths: Iterable[Path], skip: Skip, decode: Callable[[bytes, Path], list[Item]]) -> list[list[Item]]:
+    """What each file holds."""
+    files: list[list[Item]] = []
     for path in paths:
-        is_folder, count_before = path.is_dir(), len(items)
+        is_folder, count_before = path.is_dir(), len(files)
         for file in _files_in(path) if is_folder else [path]:
             try:
-                items += _load_file(file, decode)
+                files.append(_load_file(file, decode))
             except BadInputError as error:
                 if not (is_folder and skip):
                     raise
                 skip(str(error))
-        if len(items) == count_before:
+        if not any(files[count_before:]):
             raise BadInputError(f"{path} holds no results")
-    return items
+    return files
 
 
 def _files_in(folder: Path) -> list[Path]:

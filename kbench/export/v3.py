@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from kbench.results.cases import environment_of, full_label
 from kbench.errors import BadInputError
 from kbench.files import PathLike
+from kbench.results.cases import conditions_fields, environment_of, full_labels, restore_conditions
 from kbench.results.environment import Environment
 from kbench.results.metrics import interval_name
 from kbench.results.result import Params, Result
@@ -131,7 +131,9 @@ def _empty_result(record: _Record) -> Result:
     )
     if "kbench_name" in extra:
         params = msgspec.json.decode(str(extra.get("kbench_params", "{}")), type=Params)
-        return Result(name=str(extra["kbench_name"]), params=params, environment=environment)
+        result = Result(name=str(extra["kbench_name"]), params=params, environment=environment)
+        restore_conditions(result, extra)
+        return result
     named = {"benchmark": benchmark.name, "mode": benchmark.mode, "dtype": benchmark.dtype, "backend": model.backend}
     params = {
         key: value if isinstance(value, str | int | float) else msgspec.json.encode(value, order="sorted").decode()
@@ -144,8 +146,8 @@ def _empty_result(record: _Record) -> Result:
 def records(results: Sequence[Result], benchmark_name: str, origin: Mapping[str, Any]) -> list[Json]:
     """`origin` holds what is known of the repository and the CI run. Unknown fields stay out, for the uploader."""
     found = []
-    for result in results:
-        shared = _shared_fields(result, benchmark_name, origin)
+    for result, label in zip(results, full_labels(results), strict=True):
+        shared = _shared_fields(result, label, benchmark_name, origin)
         for name, value in result.comparable_metrics.items():
             # One median a run, in microseconds: dashboards take the mean, and cut it to two decimals.
             metric: Json = {"name": name, "benchmark_values": [value]}
@@ -156,7 +158,7 @@ def records(results: Sequence[Result], benchmark_name: str, origin: Mapping[str,
     return found
 
 
-def _shared_fields(result: Result, benchmark_name: str, origin: Mapping[str, Any]) -> Json:
+def _shared_fields(result: Result, label: str, benchmark_name: str, origin: Mapping[str, Any]) -> Json:
     environment, params = environment_of(result), result.params
     fields = {"schema_version": "v3", "name": benchmark_name, **origin}
     if environment.git_commit and environment.git_commit != origin.get("head_sha"):
@@ -178,12 +180,13 @@ def _shared_fields(result: Result, benchmark_name: str, origin: Mapping[str, Any
         "extra_info": {"operator_name": result.name, "use_compile": str(bool(params.get("compile"))).lower()},
     }
     fields["model"] = {
-        "name": full_label(result),  # dashboards tell series apart by this, and not by `inputs`
+        "name": label,  # dashboards tell series apart by this, and not by `inputs`
         "type": "micro-benchmark",
         "backend": str(params.get("backend") or ("inductor" if params.get("compile") else "eager")),
         "origins": ["kbench"],
         "extra_info": {"kbench_name": result.name, "kbench_params": msgspec.json.encode(params).decode()},
     }
+    fields["model"]["extra_info"] |= conditions_fields(result)
     if environment.git_dirty:
         fields["model"]["extra_info"]["git_dirty"] = "true"
     fields["dependencies"] = {name: {"version": version} for name, version in environment.versions.items()}

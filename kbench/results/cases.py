@@ -1,85 +1,175 @@
-"""Groups results into the runs of each case."""
+"""Groups results into the runs of each case, and labels the cases."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from kbench.results.environment import Environment
-from kbench.results.result import Result, params_text
+from kbench.results.result import Params, Result, params_text
 
 _UNKNOWN = Environment()
+_FLUSH_SIZE = re.compile(r"\(([^(),]+) flush")
+
+
+class Conditions(NamedTuple):
+    """Settings that make another case of the same code. Every result file has them, so old and new files agree."""
+
+    threads: int = 0  # 0 if the file does not say
+    cache: str = "warm"
+    flush: str = ""
 
 
 class CaseKey(NamedTuple):
-    name: str
+    name: str  # with a suffix for namesakes, as in "<lambda> #2"
     params: bytes
     hardware: str  # unlike hardware is never averaged together
+    conditions: Conditions
+
+
+Cases = dict[CaseKey, list[Result]]
 
 
 def environment_of(result: Result) -> Environment:
     return result.environment or _UNKNOWN
 
 
-def case_key(result: Result) -> CaseKey:
+def plain_key(result: Result) -> CaseKey:
+    """The key that a result has on its own, with no namesake beside it."""
     environment = environment_of(result)
-    params = msgspec.json.encode(result.params, order="sorted")
-    return CaseKey(result.name, params, environment.device_name or environment.cpu)
+    # For a warm cache, cache_state describes the working set, which a change to the code may alter.
+    flush = _FLUSH_SIZE.search(str(result.method.get("cache_state", "")))
+    cache = str(result.method.get("cache", "warm"))
+    return CaseKey(
+        name=result.name,
+        params=msgspec.json.encode(result.params, order="sorted"),
+        hardware=environment.device_name or environment.cpu,
+        conditions=Conditions(environment.threads, cache, flush[1] if flush else ""),
+    )
 
 
-def by_case(results: Iterable[Result]) -> dict[CaseKey, list[Result]]:
-    groups: dict[CaseKey, list[Result]] = {}
-    for result in results:
-        groups.setdefault(case_key(result), []).append(result)
-    return groups
+def case_keys(results: Sequence[Result]) -> list[CaseKey]:
+    """A key for each result. Namesakes get a suffix.
 
-
-def comparable_in(runs: Iterable[Result], metrics: Iterable[str]) -> list[str]:
-    """Those of `metrics` that no run holds without being able to stand by it."""
-    unsound = {
-        name
-        for run in runs
-        if (sound := run.comparable_metrics) is not run.metrics
-        for name in run.metrics.keys() - sound.keys()
-    }
-    return [name for name in metrics if name not in unsound]
-
-
-def tell_namesakes_apart(results: Sequence[Result]) -> None:
-    """Renames results that share a name and parameters, yet are not runs of one case.
-
-    One process may measure several functions called <lambda>, and two points of a sweep may differ in a folder only.
+    One process may measure several functions called <lambda>, and two points of a sweep may differ only in a folder.
     """
-    for runs in by_case(results).values():
-        is_several_points = len({run.method.get("sweep_point") for run in runs} - {None}) > 1
-        seen: Counter[str] = Counter()
-        for run in runs:
-            if is_several_points and "sweep_point" in run.method:
-                run.name += f" @{run.method['sweep_point']}"
-            if process := environment_of(run).process:
-                seen[process] += 1
-                run.name += f" #{seen[process]}" if seen[process] > 1 else ""
+    keys = _with_known_conditions([plain_key(result) for result in results])
+    sweep_points = defaultdict(set)
+    for key, result in zip(keys, results, strict=True):
+        if point := result.method.get("sweep_point"):
+            sweep_points[key].add(str(point))
+    seen: Counter[tuple[CaseKey, str]] = Counter()
+    distinct = []
+    for key, result in zip(keys, results, strict=True):
+        suffix = ""
+        if len(sweep_points[key]) > 1 and "sweep_point" in result.method:
+            suffix = f" @{result.method['sweep_point']}"
+        if process := environment_of(result).process:
+            seen[key, process] += 1
+            if seen[key, process] > 1:
+                suffix += f" #{seen[key, process]}"
+        distinct.append(key._replace(name=key.name + suffix) if suffix else key)
+    return distinct
+
+
+def _with_known_conditions(keys: list[CaseKey]) -> list[CaseKey]:
+    """A run from a file that names no conditions joins its case, if that was run under only one set of them."""
+    known = defaultdict(set)
+    for key in set(keys):
+        if key.conditions.threads:
+            known[key._replace(conditions=Conditions())].add(key)
+    only = {bare: options.pop() for bare, options in known.items() if len(options) == 1}
+    return [only.get(key, key) for key in keys]
+
+
+def by_case(results: Iterable[Result]) -> Cases:
+    listed = list(results)
+    cases: Cases = {}
+    for key, result in zip(case_keys(listed), listed, strict=True):
+        cases.setdefault(key, []).append(result)
+    return cases
+
+
+def named_apart(results: Sequence[Result]) -> list[Result]:
+    """Copies with their suffixes in their names, for formats that have no other way to tell namesakes apart."""
+    keys = case_keys(results)
+    return [msgspec.structs.replace(result, name=key.name) for key, result in zip(keys, results, strict=True)]
+
+
+def conditions_fields(result: Result) -> dict[str, str]:
+    """What an export must carry for `restore_conditions`."""
+    fields = {
+        "kbench_threads": environment_of(result).threads,
+        "kbench_cache": result.method.get("cache"),
+        "kbench_cache_state": result.method.get("cache_state"),
+    }
+    return {name: str(value) for name, value in fields.items() if value}
+
+
+def restore_conditions(result: Result, fields: Mapping[str, object]) -> None:
+    if result.environment:
+        result.environment.threads = int(str(fields.get("kbench_threads", 0)))
+    for name in ("cache", "cache_state"):
+        if f"kbench_{name}" in fields:
+            result.method[name] = str(fields[f"kbench_{name}"])
 
 
 def full_label(result: Result) -> str:
-    return f"{result.name} [{params_text(result.params)}]" if result.params else result.name
+    return _bracketed(result.name, result.params)
 
 
-def short_labels(cases: Sequence[Result]) -> list[str]:
-    """For one result of each case: its name, and only what tells it from the others of that name."""
-    namesakes: dict[str, list[Result]] = {}
-    for case in cases:
-        namesakes.setdefault(case.name, []).append(case)
-    telling = {}
-    for name, group in namesakes.items():
-        keys = dict.fromkeys(key for case in group for key in case.params)
-        differing = [k for k in keys if k == "model" or any(c.params.get(k) != group[0].params.get(k) for c in group)]
-        telling[name] = differing, len({environment_of(case).device_name for case in group}) > 1
+def full_labels(results: Sequence[Result]) -> list[str]:
+    """Each result's `full_label`, with the conditions that tell it from others with that label."""
+    keys = [plain_key(result) for result in results]
+    variants = defaultdict(set)
+    for key in keys:
+        variants[key.name, key.params].add(key.conditions)
+    return [
+        _bracketed(key.name, result.params | _telling_conditions(key.conditions, variants[key.name, key.params]))
+        for key, result in zip(keys, results, strict=True)
+    ]
+
+
+def short_labels(keys: Sequence[CaseKey]) -> list[str]:
+    """For each case, its name and only what tells it from the others of that name. Labels are for people."""
+    by_name = defaultdict(list)
+    for key in keys:
+        by_name[key.name].append(key)
+    labels: dict[CaseKey, str] = {}
+    for group in by_name.values():
+        labels |= zip(group, _labels_within_name(group), strict=True)
+    return [labels[key] for key in keys]
+
+
+def _labels_within_name(keys: Sequence[CaseKey]) -> list[str]:
+    all_params = [msgspec.json.decode(key.params) for key in keys]
+    telling = {
+        name
+        for name in {name for params in all_params for name in params}
+        if name == "model" or any(params.get(name) != all_params[0].get(name) for params in all_params)
+    }
+    variants = defaultdict(set)
+    for key in keys:
+        variants[key.params, key.hardware].add(key.conditions)
+    names_hardware = len({key.hardware for key in keys} - {""}) > 1
     labels = []
-    for case in cases:
-        differing, names_device = telling[case.name]
-        details = params_text({key: case.params[key] for key in differing if key in case.params}).removeprefix("model=")
-        device = f" on {environment_of(case).device_name}" if names_device else ""
-        labels.append(f"{case.name} {details}".strip() + device)
+    for key, params in zip(keys, all_params, strict=True):
+        shown = {name: params[name] for name in sorted(params, key=lambda name: name != "model") if name in telling}
+        shown |= _telling_conditions(key.conditions, variants[key.params, key.hardware])
+        label = f"{key.name} {params_text(shown).removeprefix('model=')}".strip()
+        labels.append(f"{label} on {key.hardware}" if names_hardware and key.hardware else label)
     return labels
+
+
+def _telling_conditions(own: Conditions, variants: set[Conditions]) -> Params:
+    return {
+        name: value
+        for name, value in own._asdict().items()
+        if value and any(getattr(other, name) != value for other in variants)
+    }
+
+
+def _bracketed(name: str, params: Params) -> str:
+    return f"{name} [{params_text(params)}]" if params else name
