@@ -1,30 +1,79 @@
 """`kbench compare`."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
 
-from kbench.cli.comparison_options import deliver_comparison, gate_option, metric_option
+from kbench.cli.comparison_options import (
+    allowance_options,
+    detect_option,
+    limit_option,
+    metric_option,
+    parse_gate,
+    parse_output,
+    publish_comparison,
+)
 from kbench.cli.output import Output, json_option, markdown_option
-from kbench.cli.result_inputs import RESULTS_PATH, load
+from kbench.cli.result_inputs import RESULTS_PATH, load, note_skipped
+from kbench.compare.change import KERNEL_TIME, WALL_TIME
 from kbench.compare.comparison import compare
+from kbench.compare.gate import Gate
 from kbench.errors import BadInputError
+from kbench.results.result import Result
+
+_REMEDY = "add runs from fresh processes to both sides, or use `kbench ab`"
+_MOST_METRICS_LISTED = 40
+
+
+@dataclass(frozen=True)
+class CompareSettings:
+    base: Path
+    new: Path
+    metrics: Sequence[str]
+    gate: Gate | None
+    output: Output
 
 
 @click.command()
 @click.argument("base", type=RESULTS_PATH)
 @click.argument("new", type=RESULTS_PATH)
 @metric_option
-@gate_option
+@limit_option
+@detect_option
+@allowance_options
 @json_option
 @markdown_option
-def command(base: Path, new: Path, metrics: Sequence[str], fail_above: float | None, **given: Any) -> None:
+def command(**options: Any) -> None:
     """Compare results of kbench, pytest-benchmark or PyTorch's v3 format: files, or folders of several runs."""
-    output = Output.take_from(given, inputs=[base, new])
-    sides = [load([path], keep_samples=False, skips_bad=fail_above is None) for path in (base, new)]
-    known = {name for result in sides[1] for name in result.metrics}
-    if unknown := [name for name in metrics if name not in known]:
-        raise BadInputError(f"--metric: {new} has no {unknown[0]}; it has {', '.join(sorted(known)[:40])}")
-    deliver_comparison(compare(sides[0], sides[1], metrics), output, fail_above)
+    settings = _parse(**options)
+    on_damaged = None if settings.gate else note_skipped
+    base, new = (load([path], keep_samples=False, on_damaged=on_damaged) for path in (settings.base, settings.new))
+    _check_metrics(settings, new)
+    publish_comparison(compare(base, new, settings.metrics), settings.output, settings.gate, _REMEDY)
+
+
+def _parse(
+    *,
+    base: Path,
+    new: Path,
+    metrics: Sequence[str],
+    fail_above: float | None,
+    detect: float,
+    allow_missing: bool,
+    allow_undecided: bool,
+    json_path: str | None,
+    markdown: bool,
+) -> CompareSettings:
+    gate = parse_gate(fail_above, detect, allow_missing, allow_undecided)
+    return CompareSettings(base, new, metrics, gate, parse_output(json_path, markdown, inputs=[base, new]))
+
+
+def _check_metrics(settings: CompareSettings, new: Sequence[Result]) -> None:
+    known = {name for result in new for name in result.metrics}
+    for name in settings.metrics:
+        if known and name not in known and not (name == KERNEL_TIME and WALL_TIME in known):
+            listed = ", ".join(sorted(known)[:_MOST_METRICS_LISTED])
+            raise BadInputError(f"--metric: {settings.new} has no {name}; it has {listed}")

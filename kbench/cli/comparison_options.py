@@ -1,16 +1,23 @@
 """What `compare`, `ab`, `bisect` and `history` share."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import click
 
 from kbench.cli.output import Output
-from kbench.cli.values import Finite, options
+from kbench.cli.values import Finite, flag_of, options, was_given
 from kbench.compare.comparison import Comparison
-from kbench.errors import KbenchError
+from kbench.compare.gate import Gate, GateDecision, Outcome
+from kbench.errors import BadInputError, KbenchError
 from kbench.report.comparison import comparison_json, comparison_text
-from kbench.runs.ab import LEAST_PAIRS, Plan
-from kbench.tables import plain
+from kbench.report.gate import gate_lines, gate_reasons
+from kbench.tables import paragraph, plain
+
+
+class UndecidedError(KbenchError):
+    exit_status = int(Outcome.UNDECIDED)
 
 
 class Percent(Finite):
@@ -27,28 +34,58 @@ class Percent(Finite):
 metric_option = click.option(
     "--metric", "metrics", multiple=True, help="A metric to judge; may be repeated.  [default: each case's main ones]"
 )
-gate_option = click.option(
-    "--fail-above", type=Percent(min=0), help="Exit with 1 if a case is slower by more, as in 2.5%."
+detect_option = click.option(
+    "--detect", type=Percent(min=1.5), default="5%", help="The smallest slowdown that must not be missed."
 )
-plan_options = options(
-    metric_option,
-    click.option("--detect", type=Percent(min=1.5), default="5%", help="Run pairs enough to find a change this small."),
-    click.option(
-        "--max-pairs", type=click.IntRange(min=2 * LEAST_PAIRS), default=Plan.max_pairs, help="For one comparison."
-    ),
-    click.option("--budget-s", type=Finite(min=0), default=Plan.budget_s, help="Time for one comparison."),
-    click.option("--timeout-s", type=Finite(min=0, min_open=True), default=3600, help="For one run of the command."),
+limit_option = click.option(
+    "--fail-above",
+    type=Percent(min=0),
+    help="Gate at this limit, as in 2.5%: exit with 1 if a case is slower or gone, and 3 if the data cannot tell.",
+)
+allowance_options = options(
+    click.option("--allow-missing", is_flag=True, help="Let the gate pass although cases of the base are gone."),
+    click.option("--allow-undecided", is_flag=True, help="Let the gate pass where the data cannot tell."),
 )
 
 
-def take_plan(given: dict[str, Any]) -> Plan:
-    return Plan(**{name: given.pop(name) for name in ("metrics", "detect", "max_pairs", "budget_s")})
+def parse_output(json_path: str | None, markdown: bool = False, inputs: Sequence[Path] = ()) -> Output:
+    return Output.take_from({"json_path": json_path, "markdown": markdown}, inputs)
 
 
-def deliver_comparison(comparison: Comparison, output: Output, fail_above: float | None, footer: str = "") -> None:
-    text = comparison_text(comparison, output.markdown)
-    output.emit(f"{text}\n\n{footer}" if footer else text, lambda: comparison_json(comparison))
+def parse_gate(
+    limit: float | None, detect: float, allow_missing: bool, allow_undecided: bool, switch: str = "--fail-above"
+) -> Gate | None:
+    if limit is not None:
+        return Gate(limit, detect, allow_missing, allow_undecided)
+    for name in ("allow_missing", "allow_undecided"):
+        if was_given(name):
+            raise BadInputError(f"{flag_of(name)} is for a gate, so it needs {switch}")
+    return None
+
+
+def publish_comparison(
+    comparison: Comparison, output: Output, gate: Gate | None, remedy: str, footer: str = ""
+) -> None:
+    """`remedy` tells the user how to get more runs."""
+    text = "\n\n".join(filter(None, [comparison_text(comparison, output.markdown), footer]))
     for warning in comparison.warnings:
         click.echo(f"warning: {plain(warning)}", err=True)
-    if fail_above is not None and (failure := comparison.gate_failure(fail_above)):
-        raise KbenchError(plain(failure))
+    if gate is None:
+        output.emit(text, lambda: comparison_json(comparison))
+    else:
+        publish_gated(text, comparison_json(comparison), output, gate, gate.decide(comparison), remedy)
+
+
+def publish_gated(
+    text: str, document: dict[str, Any], output: Output, gate: Gate, decision: GateDecision, remedy: str
+) -> None:
+    """Adds the decision to the text and the JSON, prints them, and exits with the decision's status."""
+    lines = gate_lines(gate, decision, remedy)
+    if decision.outcome is Outcome.PASSED or output.markdown:  # otherwise the error message has it
+        sentences = [lines[0][0].upper() + lines[0][1:] + ("" if lines[1:] else "."), *lines[1:]]
+        text += "\n\n" + paragraph((plain(line, output.markdown) for line in sentences), output.markdown)
+    summary = {"outcome": decision.outcome.name.lower(), "reasons": gate_reasons(decision, remedy)}
+    output.emit(text.strip(), lambda: {**document, "gate": summary})
+    if decision.outcome is not Outcome.PASSED:
+        error = KbenchError if decision.outcome is Outcome.FAILED else UndecidedError
+        raise error("\n".join(map(plain, lines)))

@@ -9,7 +9,7 @@ import click
 from kbench.cli.output import note
 from kbench.errors import BadInputError
 from kbench.export.origin import current_origin
-from kbench.export.sources import load_records, load_results
+from kbench.export.sources import Skip, load_records, load_results
 from kbench.results.result import Result
 from kbench.results.store import default_store
 from kbench.tables import plain
@@ -19,19 +19,26 @@ results_argument = click.argument("paths", nargs=-1, type=RESULTS_PATH, metavar=
 benchmark_name_option = click.option("--benchmark-name", default="kbench", help="The v3 records' benchmark.name.")
 
 
-def load(paths: Sequence[Path], keep_samples: bool = True, skips_bad: bool = True) -> list[Result]:
-    return load_results(_or_store(paths), _skip if skips_bad else None, keep_samples)
+def note_skipped(problem: str) -> None:
+    note(f"skipped: {plain(problem)}")
+
+
+def load(paths: Sequence[Path], keep_samples: bool = True, on_damaged: Skip = note_skipped) -> list[Result]:
+    """Without `on_damaged`, a damaged file is an error."""
+    return load_results(_or_store(paths), on_damaged, keep_samples)
+
+
+def load_with_damage(paths: Sequence[Path]) -> tuple[list[Result], list[str]]:
+    """The results without their samples, and what is wrong with each file that had to be skipped."""
+    damage: list[str] = []
+    return load(paths, keep_samples=False, on_damaged=damage.append), damage
 
 
 def load_as_records(paths: Sequence[Path], benchmark_name: str = "kbench") -> list[Any]:
-    return load_records(_or_store(paths), _skip, benchmark_name, current_origin())
+    return load_records(_or_store(paths), note_skipped, benchmark_name, current_origin())
 
 
 def _or_store(paths: Sequence[Path]) -> Sequence[Path]:
     if not paths and not default_store().is_dir():
         raise BadInputError(f"there is no store at {default_store()}: measure with --save, or name result files")
     return paths or [default_store()]
-
-
-def _skip(problem: str) -> None:
-    note(f"skipped: {plain(problem)}")

@@ -12,11 +12,12 @@ import click
 
 from kbench.cli.output import Output, json_option, markdown_option
 from kbench.cli.values import POSITIVE, top_option
-from kbench.compare.kernel_diff import changes_table, is_per_call, kernel_changes, signed_time_text
+from kbench.compare.kernel_diff import is_per_call, kernel_changes
 from kbench.errors import BadInputError
+from kbench.report.kernel_diff import changes_table, signed_time_text
+from kbench.report.trace import survey_text
 from kbench.results.result import Result
 from kbench.trace.survey import Survey, survey
-from kbench.report.trace import survey_text
 from kbench.units import counted
 
 

@@ -1,155 +1,102 @@
 """Compares two sets of results, case by case."""
 
-import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 
-from kbench.results.cases import CaseKey, by_case, comparable_in, environment_of, short_labels
-from kbench.compare.verdict import FALSE_ALARM_RATE, Estimate, unpaired
-from kbench.results.metrics import better_sign, headline_metrics, interval_name
+from kbench.compare.change import (
+    KERNEL_TIME,
+    Estimator,
+    MetricChange,
+    changes_of,
+    has_metric,
+    metrics_to_judge,
+    unpaired_change,
+)
+from kbench.compare.matching import Match, Matching, match_cases
+from kbench.compare.verdict import FALSE_ALARM_RATE
+from kbench.results.cases import by_case
+from kbench.results.metrics import better_sign
 from kbench.results.result import Result
-
-_METHOD_KEYS = ("cache", "timer", "cuda_graph")
-
-
-@dataclass
-class Match:
-    """The runs of one case on the two sides."""
-
-    label: str
-    base: list[Result]
-    new: list[Result]
-
-    def metrics(self, wanted: Collection[str]) -> list[str]:
-        """Those of `wanted`, or else the case's headline ones, that both sides have."""
-        in_new = {name for result in self.new for name in result.metrics}
-        shared = dict.fromkeys(name for result in self.base for name in result.metrics if name in in_new)
-        if wanted:
-            return [name for name in wanted if name in shared]
-        return headline_metrics(comparable_in((*self.base, *self.new), shared))
-
-
-@dataclass
-class Row:
-    match: Match
-    metric: str
-    base_value: float
-    new_value: float
-    estimate: Estimate | None  # None where a value is zero or less
-    runs: tuple[int, int]
-    is_confirmed: bool = True
-
-    @property
-    def verdict(self) -> str:
-        if self.estimate is None:
-            return "same" if self.base_value == self.new_value else "unclear"
-        return self.estimate.verdict(better_sign(self.metric))
-
-    @property
-    def worsening(self) -> float:
-        """By what share the metric got worse: time over the base's, or the base's rate over the rate."""
-        return math.expm1(-better_sign(self.metric) * self.estimate.change) if self.estimate else 0.0
 
 
 @dataclass
 class Comparison:
-    rows: list[Row] = field(default_factory=list)
+    """All that a gate needs to know. `compare`, `ab`, `history` and the pytest fixture each make one."""
+
+    changes: list[MetricChange] = field(default_factory=list)
     only_in_base: list[str] = field(default_factory=list)
     only_in_new: list[str] = field(default_factory=list)
-    failed: list[str] = field(default_factory=list)  # on the new side
+    failed: list[str] = field(default_factory=list)  # labels, on the new side
+    failures: list[str] = field(default_factory=list)  # a sentence for each of those
+    gaps: list[str] = field(default_factory=list)  # evidence that is missing, and what would supply it
     warnings: list[str] = field(default_factory=list)
 
-    def gate_failure(self, limit: float) -> str | None:
-        """Why a gate at that share fails, if it does. It cannot pass on what it did not judge."""
-        if self.failed:
-            return f"{self.failed[0]} failed to run"
-        if not any(row.estimate and better_sign(row.metric) for row in self.rows):
-            return "the gate matched no case that it can judge"
-        slower = [row for row in self.rows if row.verdict == "slower" and row.worsening > limit]
-        if not slower:
-            return None
-        worst = max(slower, key=lambda row: row.worsening)
-        more = f", and {len(slower) - 1:,} more past {100 * limit:g}%" if len(slower) > 1 else ""
-        return f"{worst.match.label} is {100 * worst.worsening:.1f}% slower in {worst.metric}{more}"
+    def add_failure(self, label: str, what_happened: str) -> None:
+        self.failed.append(label)
+        self.failures.append(f"{label} {what_happened}")
 
 
 def compare(base: Sequence[Result], new: Sequence[Result], metrics: Collection[str] = ()) -> Comparison:
-    comparison, matches = match_cases(by_case(base), by_case(new))
-    pairs = [(match, metric) for match in matches for metric in match.metrics(metrics)]
-    # Shared out, so that a large suite raises no more false alarms than one case.
-    comparison.rows = [_row(match, metric, FALSE_ALARM_RATE / len(pairs)) for match, metric in pairs]
+    return compare_matches(match_cases(by_case(base), by_case(new)), metrics, unpaired_change)
+
+
+def compare_matches(matching: Matching, wanted: Collection[str], estimate: Estimator) -> Comparison:
+    comparison = Comparison(only_in_base=matching.only_in_base, only_in_new=matching.only_in_new)
+    for label, error in matching.failed:
+        comparison.add_failure(label, f"failed to run: {error}")
+    judged = [(match, _usable_metrics(match, wanted, comparison)) for match in matching.matches]
+    # The rate is shared out, so that a large suite raises no more false alarms than one case.
+    false_alarm_rate = FALSE_ALARM_RATE / max(1, sum(len(metrics) for _, metrics in judged))
+    for match, metrics in judged:
+        changes = changes_of(match, metrics, estimate, false_alarm_rate)
+        comparison.changes += changes
+        comparison.warnings += _warnings(match, metrics, changes)
+    comparison.warnings = list(dict.fromkeys(comparison.warnings))
+    if matching.matches and not (comparison.changes or comparison.gaps or comparison.failed):
+        comparison.gaps.append(f"no case of the base has {' or '.join(wanted)}; check --metric")
     return comparison
 
 
-def match_cases(
-    base: dict[CaseKey, list[Result]], new: dict[CaseKey, list[Result]], in_order: bool = False
-) -> tuple[Comparison, list[Match]]:
-    """Cases pair up on the same hardware, or else on the only hardware that each has.
-
-    With `in_order`, cases that are left on both sides in equal numbers pair up as they come.
-    """
-    partner = {key: key for key in base if key in new}
-    left: dict[tuple[str, bytes], tuple[list[CaseKey], list[CaseKey]]] = {}
-    for side, keys in enumerate((base, new)):
-        for key in keys:
-            if key not in partner:
-                left.setdefault((key.name, key.params), ([], []))[side].append(key)
-    partner |= {olds[0]: news[0] for olds, news in left.values() if len(olds) == len(news) == 1}
-    taken = set(partner.values())
-    lone_base, lone_new = [key for key in base if key not in partner], [key for key in new if key not in taken]
-    unlike = dict(zip(lone_base, lone_new, strict=True)) if in_order and len(lone_base) == len(lone_new) else {}
-
-    cases = [*base, *lone_new]
-    label = dict(zip(cases, short_labels([(base.get(key) or new[key])[0] for key in cases]), strict=True))
-    matches = [Match(label[old], base[old], new[key]) for old, key in partner.items()]
-    matches += [Match(f"{label[old]} -> {label[key]}", base[old], new[key]) for old, key in unlike.items()]
-    original = {key: old for old, key in partner.items()}
-    comparison = Comparison(
-        only_in_base=[] if unlike else [label[key] for key in lone_base],
-        only_in_new=[] if unlike else [label[key] for key in lone_new],
-        failed=[label[original.get(key, key)] for key, runs in new.items() if any(run.error for run in runs)],
-        warnings=list(dict.fromkeys(warning for match in matches for warning in _differences(match))),
-    )
-    return comparison, matches
+def _usable_metrics(match: Match, wanted: Collection[str], comparison: Comparison) -> list[str]:
+    """The metrics that can be compared. Whatever stands in the way of the others goes into `comparison`."""
+    (old_failed, old_total), (new_failed, new_total) = _request_counts(match.base), _request_counts(match.new)
+    if new_failed and new_failed / new_total > old_failed / max(old_total, 1):
+        # The times are those of the requests that succeeded, so they say nothing.
+        counts = f"{new_failed:,} of {new_total:,}, against {old_failed:,} of {old_total:,}"
+        comparison.add_failure(match.label, f"has more failed requests: {counts}")
+        return []
+    metrics = metrics_to_judge(match.base, match.new, wanted)
+    usable = [metric for metric in metrics if has_metric(match, metric)]
+    gaps = [
+        f"{match.label} lacks {metric} in some runs; measure both sides in the same way"
+        for metric in metrics
+        if metric not in usable
+    ]
+    if (metrics or not wanted) and not any(map(better_sign, metrics)):
+        gaps.append(f"{match.label} has no metric whose name says which way is better; choose one with --metric")
+    if match.is_across_hardware:
+        gaps.append(f"{match.label} ran on different hardware on the two sides; measure both on one kind")
+    comparison.gaps += gaps
+    return usable
 
 
-def _row(match: Match, metric: str, false_alarm_rate: float) -> Row:
-    sides = [[result for result in side if metric in result.metrics] for side in (match.base, match.new)]
-    values = [[result.metrics[metric] for result in side] for side in sides]
-    runs = len(values[0]), len(values[1])
-    if min(min(values[0]), min(values[1])) <= 0:
-        return Row(match, metric, fmean(values[0]), fmean(values[1]), None, runs)
-    base_logs, new_logs = ([math.log(value) for value in side] for side in values)
-    is_confirmed = runs != (1, 1)
-    if not is_confirmed:  # nothing shows the noise between runs, so only that within each can be given
-        spreads = [side[0].metrics.get(interval_name(metric), 0) / 100 for side in sides]
-        estimate = Estimate(new_logs[0] - base_logs[0], math.hypot(*spreads))
-    else:
-        estimate = unpaired(base_logs, new_logs, false_alarm_rate)
-        # Two or three runs give a very wide interval, and must not hide what one run a side would show.
-        by_range = Estimate(estimate.change, max(base_logs) - min(base_logs) + max(new_logs) - min(new_logs))
-        if estimate.verdict(0) == "unclear" and by_range.verdict(0) == "changed":
-            estimate, is_confirmed = by_range, False
-    return Row(match, metric, math.exp(fmean(base_logs)), math.exp(fmean(new_logs)), estimate, runs, is_confirmed)
+def _request_counts(runs: Sequence[Result]) -> tuple[int, int]:
+    """The requests that failed, and all that ended."""
+    failed = sum(run.metrics.get("requests_failed", 0) for run in runs)
+    return round(failed), round(failed + sum(run.metrics.get("requests_ok", 0) for run in runs))
 
 
-def _differences(match: Match) -> Iterator[str]:
-    old, new = match.base[-1], match.new[-1]
-    before, after = environment_of(old), environment_of(new)
-    aspects = {
-        "hardware": (before.device_name, after.device_name),
-        "driver": (before.driver, after.driver),
-        "threads": (before.threads, after.threads),
-        **{
-            name: (before.versions[name], version)
-            for name, version in after.versions.items()
-            if name in before.versions
-        },
-        **{name: (old.method.get(name), new.method.get(name)) for name in _METHOD_KEYS},
-    }
-    for aspect, (first, second) in aspects.items():
-        if first != second and not {first, second} & {None, ""} and (aspect != "threads" or (first and second)):
-            yield f"{aspect} differs between the sides: {first} against {second}"
-    if (old.kernel_time_us is None) != (new.kernel_time_us is None) and not (old.error or new.error):
-        yield f"{match.label} has kernel time on one side only"
+def _warnings(match: Match, metrics: Sequence[str], changes: Sequence[MetricChange]) -> list[str]:
+    warnings = [
+        f"{aspect} differs between the sides: {first} against {second}" for aspect, first, second in match.differences()
+    ]
+    if len({KERNEL_TIME in run.comparable_metrics for run in (*match.base, *match.new)}) > 1:
+        warnings.append(f"{match.label} lacks kernel time in some runs, so all its runs are judged by wall time")
+    shown = {change.metric for change in changes}
+    warnings += [
+        f"{match.label} improved in {metric} while its wall time rose, so it is judged by wall time; "
+        "work may have moved to where the timer cannot see it"
+        for metric in metrics
+        if metric not in shown
+    ]
+    return warnings

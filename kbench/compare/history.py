@@ -1,50 +1,50 @@
 """Each case over commits, and where its level changed."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from kbench.results.cases import by_case, comparable_in, environment_of, full_label, short_labels
+from kbench.compare.change import metrics_to_judge
 from kbench.compare.levels import Shift, find_shifts
 from kbench.errors import BadInputError
 from kbench.git import commits_oldest_first, resolve_commit
-from kbench.results.metrics import better_sign, headline_metrics
+from kbench.results.cases import CaseKey, Cases, by_case, environment_of, full_label, short_labels
+from kbench.results.metrics import better_sign
 from kbench.results.result import Result
 from kbench.results.statistics import median
 
-_SHORT_COMMIT = 10
+
+@dataclass(frozen=True)
+class Timeline:
+    """The committed runs of this branch."""
+
+    commits: list[str]  # those that were measured, oldest first; times, for runs outside a repository
+    cases: Cases  # each case's runs, oldest commit first
 
 
 @dataclass
 class Series:
+    key: CaseKey
     label: str
-    hardware: str
     metric: str
-    commits: list[str]  # or times, for runs outside a repository
+    commits: list[str]
     values: list[float]  # the median of each commit's runs
     shifts: list[Shift]
 
     @property
     def worsening(self) -> float:
-        """Of the present level against the best before it, so that a lasting slowdown never becomes the baseline."""
+        """Of the present level against the best before it."""
         if not self.shifts:
             return 0.0
-        sign = better_sign(self.metric)
-        return math.expm1(max(sign * (shift.level_before - self.shifts[-1].level_after) for shift in self.shifts))
-
-    def commit_range(self, shift: Shift) -> str:
-        return f"{short_commit(self.commits[shift.last_before])}..{short_commit(self.commits[shift.first_after])}"
-
-    def describe(self, shift: Shift) -> str:
-        change_pct = 100 * math.expm1(shift.level_after - shift.level_before)
-        motion = "crept" if shift.is_creep else "stepped"
-        return f"{self.label}: {self.metric} {motion} {change_pct:+.1f}% in {self.commit_range(shift)}"
+        present = self.shifts[-1].level_after
+        return math.expm1(max(better_sign(self.metric) * (shift.level_before - present) for shift in self.shifts))
 
 
-def short_commit(commit: str) -> str:
-    return commit[:_SHORT_COMMIT] if commit.isalnum() else commit
+def commit_of(result: Result) -> str:
+    environment = environment_of(result)
+    return environment.git_commit or environment.time
 
 
 def is_committed(result: Result) -> bool:
@@ -52,55 +52,57 @@ def is_committed(result: Result) -> bool:
     return not environment_of(result).git_dirty
 
 
-def why_latest_is_unjudged(results: Sequence[Result], case: str = "") -> str | None:
-    """A gate must not pass on older runs alone."""
-    chosen = [result for result in results if case in full_label(result)]
-    newest = max(chosen, key=lambda result: environment_of(result).time, default=None)
-    if newest is None:
-        return None
-    if not is_committed(newest):
-        return "the newest run was on uncommitted changes, so the check says nothing about it"
-    failed = [result for result in chosen if result.error and _commit(result) == _commit(newest)]
-    return f"{full_label(failed[0])} failed at the latest commit: {failed[0].error}" if failed else None
+def timeline_of(results: Sequence[Result], case: str = "", since: str | None = None) -> Timeline:
+    """Only cases with `case` in their label, and only from the commit `since` on."""
+    committed = list(filter(is_committed, results))
+    commits = _ordered_commits(committed, since)
+    place_of = {commit: place for place, commit in enumerate(commits)}
+    on_branch = [result for result in committed if commit_of(result) in place_of]
+    cases = by_case(sorted(on_branch, key=lambda result: place_of[commit_of(result)]))
+    chosen = {
+        key: runs
+        for (key, runs), label in zip(cases.items(), short_labels(list(cases)), strict=True)
+        if case in label or case in full_label(runs[0])
+    }
+    return Timeline(commits, chosen)
 
 
-def histories(
-    results: Sequence[Result], case: str = "", metrics: Collection[str] = (), since: str | None = None
-) -> list[Series]:
-    place_of = _commit_places(results, since)
-    groups = by_case(result for result in results if _commit(result) in place_of)
-    labels = short_labels([runs[0] for runs in groups.values()])
+def histories(timeline: Timeline, metrics: Collection[str] = ()) -> list[Series]:
     found = []
-    for label, (key, runs) in zip(labels, groups.items(), strict=True):
-        if case not in label and case not in full_label(runs[0]):
-            continue
-        for metric in metrics or headline_metrics(
-            comparable_in(runs, dict.fromkeys(name for run in runs for name in run.metrics))
-        ):
-            at_commit: dict[str, list[float]] = {}
-            for run in runs:
-                if run.metrics.get(metric, 0) > 0:
-                    at_commit.setdefault(_commit(run), []).append(run.metrics[metric])
-            if commits := sorted(at_commit, key=place_of.__getitem__):
-                values = [own[0] if len(own := at_commit[commit]) == 1 else median(own) for commit in commits]
-                found.append(Series(label, key.hardware, metric, commits, values, find_shifts(np.log(values))))
+    for (key, runs), label in zip(timeline.cases.items(), short_labels(list(timeline.cases)), strict=True):
+        sound = [run for run in runs if not run.error]
+        for metric in metrics_to_judge(sound, [], metrics):
+            if at_commit := runs_by_commit(sound, metric):
+                values = commit_medians(at_commit, metric)
+                found.append(Series(key, label, metric, list(at_commit), values, find_shifts(np.log(values))))
     return found
 
 
-def _commit(result: Result) -> str:
-    environment = environment_of(result)
-    return environment.git_commit or environment.time
+def runs_by_commit(runs: Sequence[Result], metric: str) -> dict[str, list[Result]]:
+    """Only the runs with a positive value of the metric."""
+    at_commit: dict[str, list[Result]] = {}
+    for run in runs:
+        if run.comparable_metrics.get(metric, 0) > 0:
+            at_commit.setdefault(commit_of(run), []).append(run)
+    return at_commit
 
 
-def _commit_places(results: Sequence[Result], since: str | None) -> dict[str, int]:
-    """In the order of this branch, leaving other branches out. Without the repository, as first measured."""
-    measured = list(dict.fromkeys(map(_commit, sorted(results, key=lambda result: environment_of(result).time))))
-    known, branch = set(measured), commits_oldest_first()
-    ordered = measured if known.isdisjoint(branch) else branch
+def commit_medians(at_commit: Mapping[str, Sequence[Result]], metric: str) -> list[float]:
+    return [median([run.metrics[metric] for run in runs]) for runs in at_commit.values()]
+
+
+def _ordered_commits(results: Sequence[Result], since: str | None) -> list[str]:
+    """In the order of this branch, leaving other branches out. Without its history, as first measured."""
+    in_time_order = sorted(results, key=lambda result: environment_of(result).time)
+    measured = dict.fromkeys(map(commit_of, in_time_order))
+    ordered = commits_oldest_first()
+    if measured.keys().isdisjoint(ordered):
+        head = resolve_commit("HEAD")
+        ordered = sorted(measured, key=lambda commit: commit == head)  # a shallow clone still knows its last commit
     if since:
         commit = resolve_commit(since) or since
         starts = [place for place, other in enumerate(ordered) if other.startswith(commit)]
         if len(starts) != 1:
             raise BadInputError(f"--since: {since} names {len(starts)} commits of this history, not one")
         ordered = ordered[starts[0] :]
-    return {commit: place for place, commit in enumerate(ordered) if commit in known}
+    return [commit for commit in ordered if commit in measured]

@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kbench.results.kernel_names import short_kernel_name
 from kbench.results.result import Result
-from kbench.tables import table
-from kbench.units import significant, time_text
 
 _SAME_WITHIN = 0.01
 
@@ -46,36 +43,18 @@ def kernel_changes(
             divisor = len(results) * (result.metrics["calls"] if per_call else 1)
             time_divisor = divisor
             if kernel_times_us:
-                time_divisor = len(results) * sum(k.total_us for k in result.kernels) / kernel_times_us[side] or 1
+                total_us = sum(kernel.total_us for kernel in result.kernels)
+                time_divisor = len(results) * total_us / kernel_times_us[side] or 1
             for kernel in result.kernels:
                 launches, times_us = totals.setdefault(kernel.name, [[0, 0], [0, 0]])
                 launches[side] += kernel.count / divisor
                 times_us[side] += kernel.total_us / time_divisor
-    changes = [KernelChange(name, (n[0], n[1]), (us[0], us[1])) for name, (n, us) in totals.items()]
-    return sorted((c for c in changes if _differ(*c.launches) or _differ(*c.time_us)), key=lambda c: -abs(c.effect_us))
-
-
-def changes_table(changes: Sequence[KernelChange], markdown: bool = False) -> str:
-    rows = [
-        {
-            "kernel": short_kernel_name(change.name),
-            "change": change.kind,
-            "effect": signed_time_text(change.effect_us),
-            "before": time_text(change.time_us[0]) if change.launches[0] else "",
-            "after": time_text(change.time_us[1]) if change.launches[1] else "",
-            "launches": " to ".join(dict.fromkeys(map(_count_text, change.launches))),
-        }
-        for change in changes
+    changes = [
+        KernelChange(name, (launches[0], launches[1]), (times_us[0], times_us[1]))
+        for name, (launches, times_us) in totals.items()
+        if _differ(*launches) or _differ(*times_us)
     ]
-    return table(rows, markdown, text_columns=["change"])
-
-
-def signed_time_text(time_us: float) -> str:
-    return ("+" if time_us > 0 else "") + time_text(time_us)
-
-
-def _count_text(count: float) -> str:
-    return f"{count:,.0f}" if abs(count - round(count)) < 1e-6 else significant(count)
+    return sorted(changes, key=lambda change: -abs(change.effect_us))
 
 
 def _differ(before: float, after: float) -> bool:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kbench.compare.verdict import FLOOR, t_quantile
+from kbench.compare.verdict import FLOOR, USUAL_SPREAD, t_quantile
 
 LEAST_POINTS = 6
 _FALSE_ALARM_RATE = 0.002
 _LEAST_NOISE = 0.002
+_POINTS_AT_CREEPS_END = 3
 _PLAUSIBLE_VARIANCES = 7.35  # a split that fits worse than the best by this much lies outside the 95% range
 
 
@@ -25,13 +26,48 @@ class Shift:
     is_creep: bool = False
 
 
+@dataclass(frozen=True)
+class Level:
+    """The log value that the points from `start` up to `end` share."""
+
+    start: int
+    end: int
+    value: float
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+
+def levels_of(raw: np.ndarray) -> list[Level]:
+    """Oldest first. Creep gives the level at each of its ends."""
+    if len(raw) < LEAST_POINTS:
+        return _levels_of_few(raw)
+    shifts = find_shifts(raw)
+    if not shifts:
+        return [Level(0, len(raw), float(np.median(raw)))]
+    levels, start = [], 0
+    for shift in shifts:
+        end = shift.last_before + (_POINTS_AT_CREEPS_END if shift.is_creep else 1)
+        levels.append(Level(min(start, end - 1), end, shift.level_before))
+        start = shift.first_after - (_POINTS_AT_CREEPS_END - 1 if shift.is_creep else 0)
+    return [*levels, Level(start, len(raw), shifts[-1].level_after)]
+
+
+def _levels_of_few(raw: np.ndarray) -> list[Level]:
+    """Too few points to show their noise: a level ends where neighbours differ by more than processes usually do."""
+    steps = 1 + np.flatnonzero(np.abs(np.diff(raw)) > 2 * USUAL_SPREAD)
+    bounds = [0, *map(int, steps), len(raw)]
+    return [Level(start, end, float(raw[start:end].mean())) for start, end in itertools.pairwise(bounds)]
+
+
 def find_shifts(raw: np.ndarray) -> list[Shift]:
     if len(raw) < LEAST_POINTS:
         return []
     # A running median of three keeps a step sharp and removes a lone spike, at the ends too.
     smooth = np.sort(np.stack([raw[:-2], raw[1:-1], raw[2:]]), axis=0)[1]
     values = np.concatenate([smooth[:1], smooth, smooth[-1:]])
-    noise = _noise(raw)
+    noise = noise_of(raw)
     if np.ptp(values) < FLOOR:
         return []
     threshold = t_quantile(len(raw) - 2, _FALSE_ALARM_RATE / len(raw)) * noise
@@ -41,15 +77,14 @@ def find_shifts(raw: np.ndarray) -> list[Shift]:
     for _, group in itertools.groupby(range(1, len(levels)), key=lambda n: levels[n] > levels[n - 1]):
         steps = list(group)
         creep = _creep(values, bounds[steps[0] - 1 : steps[-1] + 2], noise)
-        shifts += (
-            [creep]
-            if creep
-            else [_step(values, bounds[n - 1], bounds[n + 1], levels[n - 1 : n + 1], noise) for n in steps]
-        )
+        if creep:
+            shifts.append(creep)
+        else:
+            shifts += [_step(values, bounds[n - 1], bounds[n + 1], levels[n - 1 : n + 1], noise) for n in steps]
     return shifts
 
 
-def _noise(raw: np.ndarray) -> float:
+def noise_of(raw: np.ndarray) -> float:
     """From neighbours' differences, which creep barely touches. Capping the largest takes steps and spikes out."""
     gaps = np.sort(np.abs(np.diff(raw)))
     capped = np.minimum(gaps, 4 * gaps[len(gaps) * 2 // 3])

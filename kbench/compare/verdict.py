@@ -8,16 +8,22 @@ from statistics import fmean
 FALSE_ALARM_RATE = 0.01
 FLOOR = math.log(1.01)  # a change is called only if its whole interval lies beyond this
 SAME_WITHIN = math.log(1.03)
+MISS_RATE = 0.01  # how often a case's true change may lie beyond its margin, on one side
+USUAL_SPREAD = math.log(1.05)  # between two processes that run the same code
+_UNCONFIRMED_DOUBT = math.log(1.10)
+_RUNS_THAT_SHOW_NOISE = 4
 _TRIMMED_SHARE = 0.2
-_Z_POWER = 1.645  # a change of the size sought is found 19 times in 20
+_LOOKS_DIVISOR = 12  # chosen by simulation; a test holds the rates that it gives
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """The log of new over base."""
+    """The log of new over base, with its uncertainty."""
 
     change: float
-    half_width: float  # of its interval
+    half_width: float  # of the interval that calls a change; it widens with the suite, to hold false alarms down
+    margin: float  # how far the true change may lie to one side; a miss concerns one case, so this does not widen
+    doubt: float = 0  # where the noise was assumed and not measured: how much further a change must go to fail a gate
 
     @property
     def ratio(self) -> float:
@@ -34,42 +40,66 @@ class Estimate:
         return "same" if abs(self.change) + self.half_width < SAME_WITHIN else "unclear"
 
 
+def from_standard_error(
+    change: float, standard_error: float, degrees: float, false_alarm_rate: float, looks: float = 1
+) -> Estimate:
+    """`looks` is the number of chances that the caller gives the data to mislead."""
+    half_width = t_quantile(degrees, false_alarm_rate / looks) * standard_error
+    margin = t_quantile(degrees, 2 * MISS_RATE / looks) * standard_error
+    return Estimate(change, half_width, margin)
+
+
 def t_quantile(degrees: float, false_alarm_rate: float) -> float:
     from scipy.special import stdtrit
 
     return float(stdtrit(degrees, 1 - false_alarm_rate / 2))
 
 
-def unpaired(base_logs: Sequence[float], new_logs: Sequence[float], false_alarm_rate: float) -> Estimate:
+def unpaired(
+    base_logs: Sequence[float], new_logs: Sequence[float], false_alarm_rate: float, within_runs: float = 0
+) -> Estimate:
+    """From the spread between runs, or from the usual spread where the runs are too few to show theirs.
+
+    `within_runs` is the uncertainty that the runs report themselves.
+    """
+    ranges = sum(max(side) - min(side) for side in (base_logs, new_logs))
+    reach = math.hypot(USUAL_SPREAD, ranges, within_runs)
+    assumed = Estimate(fmean(new_logs) - fmean(base_logs), reach, reach, _UNCONFIRMED_DOUBT)
+    if len(base_logs) == len(new_logs) == 1:
+        return assumed
+    measured = _student(base_logs, new_logs, false_alarm_rate)
+    # Two or three runs can give a very wide interval, which must not hide what one run per side would show.
+    has_few_runs = max(len(base_logs), len(new_logs)) < _RUNS_THAT_SHOW_NOISE
+    if has_few_runs and measured.verdict(0) == "unclear" and assumed.half_width < measured.half_width:
+        return assumed
+    return measured
+
+
+def _student(base_logs: Sequence[float], new_logs: Sequence[float], false_alarm_rate: float) -> Estimate:
     """Student's interval, or Welch's if both sides have runs enough. At least one side has two runs."""
     sides = base_logs, new_logs
     means = [fmean(side) for side in sides]
     squares = [sum((value - mean) ** 2 for value in side) for side, mean in zip(sides, means, strict=True)]
     degrees: float = len(base_logs) + len(new_logs) - 2
     variance = sum(squares) / degrees * (1 / len(base_logs) + 1 / len(new_logs))
-    if min(map(len, sides)) >= 4 and variance:
+    if min(map(len, sides)) >= _RUNS_THAT_SHOW_NOISE and variance:
         parts = [square / (len(side) - 1) / len(side) for side, square in zip(sides, squares, strict=True)]
         variance = sum(parts)
         degrees = variance**2 / sum(part**2 / (len(side) - 1) for side, part in zip(sides, parts, strict=True))
-    return Estimate(means[1] - means[0], t_quantile(degrees, false_alarm_rate) * math.sqrt(variance))
+    return from_standard_error(means[1] - means[0], math.sqrt(variance), degrees, false_alarm_rate)
 
 
 def paired(differences: Sequence[float], false_alarm_rate: float) -> Estimate:
-    """The trimmed mean's interval (Tukey and McLaughlin), since a process now and then meets outside load."""
+    """The trimmed mean's interval (Tukey and McLaughlin), since a process now and then meets outside load.
+
+    It holds its rates although it is taken again after every two pairs, from six on. Early looks get most of
+    each rate, since most comparisons end there, and a late look differs little from the one before.
+    """
     centre, deviation, kept = _trimmed(differences)
     if kept < 2:
-        return Estimate(centre, math.inf)
-    return Estimate(centre, t_quantile(kept - 1, false_alarm_rate) * deviation / math.sqrt(len(differences)))
-
-
-def pairs_needed(differences: Sequence[float], change: float, false_alarm_rate: float, most: int) -> int:
-    """How many fresh pairs, as noisy as these, would show a change of that size."""
-    deviation = _trimmed(differences)[1]
-    for count in range(5, most):
-        degrees = count - 2 * int(count * _TRIMMED_SHARE) - 1
-        if (t_quantile(degrees, false_alarm_rate) + _Z_POWER) * deviation / math.sqrt(count) <= change - FLOOR:
-            return count
-    return most
+        return Estimate(centre, math.inf, math.inf)
+    looks = max(1, len(differences) ** 2 / _LOOKS_DIVISOR)
+    return from_standard_error(centre, deviation / math.sqrt(len(differences)), kept - 1, false_alarm_rate, looks)
 
 
 def _trimmed(values: Sequence[float]) -> tuple[float, float, int]:

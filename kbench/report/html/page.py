@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import jinja2
 
-from kbench.results.cases import by_case, environment_of, short_labels
 from kbench.compare.comparison import compare
-from kbench.compare.history import histories, is_committed
+from kbench.compare.history import histories, timeline_of
 from kbench.report.html import case_charts, drawing, trend_charts
 from kbench.report.html.drawing import Section
+from kbench.results.cases import by_case, environment_of, short_labels
 from kbench.results.metrics import table_metrics
 from kbench.results.result import Result
 from kbench.units import counted, metric_text
@@ -25,8 +25,9 @@ def render_page(results: Sequence[Result], base: Sequence[Result] = ()) -> str:
         for key, runs in by_case(in_time_order).items()
     }
     latest = [runs[-1] for runs in latest_runs.values()]
-    cases = dict(sorted(zip(short_labels(latest), latest, strict=True), key=lambda entry: _natural(entry[0])))
-    of_commits = [result for result in results if environment_of(result).git_commit and is_committed(result)]
+    labelled = zip(short_labels(list(latest_runs)), latest, strict=True)
+    cases = dict(sorted(labelled, key=lambda entry: _natural(entry[0])))
+    of_commits = [result for result in results if environment_of(result).git_commit]
     with drawing.style():
         sections = [
             _summary(cases),
@@ -35,7 +36,7 @@ def render_page(results: Sequence[Result], base: Sequence[Result] = ()) -> str:
             case_charts.breakdown(cases),
             case_charts.roofline(cases),
             trend_charts.sweep_curves(latest_runs),
-            trend_charts.history(histories(of_commits)),
+            trend_charts.history(histories(timeline_of(of_commits))),
             case_charts.samples(cases),
         ]
     devices = dict.fromkeys(filter(None, (environment_of(result).device_name for result in results)))

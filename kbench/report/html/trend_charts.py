@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 
 from matplotlib.axes import Axes
 
-from kbench.results.cases import CaseKey, short_labels
 from kbench.compare.comparison import Comparison
-from kbench.compare.history import Series, short_commit
-from kbench.report.comparison import row_cells
+from kbench.compare.history import Series
+from kbench.report.comparison import change_cells
+from kbench.report.history import shift_text, short_commit
 from kbench.report.html.case_charts import MOST_BARS, MOST_CHARTS
 from kbench.report.html.drawing import (
     ACCENT,
@@ -23,6 +23,7 @@ from kbench.report.html.drawing import (
     small_axes,
     ticks_in,
 )
+from kbench.results.cases import CaseKey, plain_key, short_labels
 from kbench.results.metrics import better_sign, headline_metrics
 from kbench.results.result import Result
 
@@ -33,14 +34,15 @@ _VERDICT_COLOURS = {"slower": BAD, "faster": GOOD}
 
 def sweep_curves(runs_of: Mapping[CaseKey, Sequence[Result]]) -> Section:
     section = Section("Sweeps", "The mean across runs, with their standard deviation, as one option varies.")
-    families: dict[tuple[str, str], list[Sequence[Result]]] = {}
-    for runs in runs_of.values():
+    families: dict[tuple[str, str], list[CaseKey]] = {}
+    for key, runs in runs_of.items():
         for name, value in runs[0].params.items():
             if isinstance(value, int | float) and not isinstance(value, bool) and value > 0 and runs[0].metrics:
-                families.setdefault((runs[0].name, name), []).append(runs)
-    for (case_name, option), family in families.items():
+                families.setdefault((key.name, name), []).append(key)
+    for (case_name, option), keys in families.items():
+        family = [runs_of[key] for key in keys]
         curves: dict[str, list[Sequence[Result]]] = {}
-        without_option = [_without(runs[0], option) for runs in family]
+        without_option = [_without(key, runs_of[key][0], option) for key in keys]
         for label, runs in zip(short_labels(without_option), family, strict=True):
             curves.setdefault(label, []).append(runs)
         curves = {label: points for label, points in curves.items() if len(points) > 1}
@@ -50,9 +52,10 @@ def sweep_curves(runs_of: Mapping[CaseKey, Sequence[Result]]) -> Section:
     return section
 
 
-def _without(result: Result, option: str) -> Result:
+def _without(key: CaseKey, result: Result, option: str) -> CaseKey:
     params = {name: value for name, value in result.params.items() if name != option}
-    return Result(name=result.name, params=params, environment=result.environment)
+    conditions = key.conditions._replace(threads=0) if option == "threads" else key.conditions
+    return key._replace(params=plain_key(Result(name=key.name, params=params)).params, conditions=conditions)
 
 
 def _curves(curves: Mapping[str, Sequence[Sequence[Result]]], option: str, metric: str) -> Axes:
@@ -92,7 +95,7 @@ def comparisons(comparison: Comparison) -> Section:
     remarks = [f"{warning[0].upper()}{warning[1:]}." for warning in comparison.warnings[:10]]
     remarks += [f"Cases on one side only: {lone:,}."] if lone else []
     section = Section("Comparison", " ".join(["Each metric over the base's, with its interval.", *remarks]))
-    rows = sorted((row for row in comparison.rows if row.estimate), key=lambda row: -abs(row.worsening))[:MOST_BARS]
+    rows = sorted((row for row in comparison.changes if row.estimate), key=lambda row: -abs(row.worsening))[:MOST_BARS]
     if rows:
         axes = bar_axes([f"{row.match.label}: {row.metric}" for row in rows])
         axes.axvline(1, color=MUTED)
@@ -107,7 +110,7 @@ def comparisons(comparison: Comparison) -> Section:
         low, high = axes.get_xlim()
         axes.set(xlabel="new / base", xlim=(max(low, min(*ratios, 1) / 2), min(high, max(*ratios, 1) * 2)))
         section.charts.append(finished(axes, ""))
-        section.rows = [row_cells(row) for row in rows]
+        section.rows = [change_cells(row) for row in rows]
     return section
 
 
@@ -126,6 +129,9 @@ def history(all_series: Sequence[Series]) -> Section:
         axes.set_xticks(ticks, [short_commit(series.commits[tick])[:7] for tick in ticks])
         axes.yaxis.set_major_formatter(ticks_in(series.metric))
         section.charts.append(
-            finished(axes, "; ".join(map(series.describe, series.shifts)) or f"{series.label}: {series.metric}")
+            finished(
+                axes,
+                "; ".join(shift_text(series, shift) for shift in series.shifts) or f"{series.label}: {series.metric}",
+            )
         )
     return section

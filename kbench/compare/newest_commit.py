@@ -1,0 +1,107 @@
+"""Compares a history's newest commit with each case's best level, so that no slowdown becomes the baseline."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+import numpy as np
+
+from kbench.compare.change import MetricChange, metrics_to_judge, unpaired_change, values_of
+from kbench.compare.comparison import Comparison, compare_matches
+from kbench.compare.history import Timeline, commit_medians, commit_of, is_committed, runs_by_commit
+from kbench.compare.levels import LEAST_POINTS, Level, levels_of, noise_of
+from kbench.compare.matching import Match, match_cases
+from kbench.compare.verdict import Estimate, from_standard_error
+from kbench.git import resolve_commit
+from kbench.results.cases import Cases, environment_of
+from kbench.results.metrics import better_sign
+from kbench.results.result import Result
+
+_LONE_RUN_DOUBT = math.log(1.5)  # outside load can slow one run by this much
+
+
+def compare_newest(timeline: Timeline, results: Sequence[Result], metrics: Collection[str] = ()) -> Comparison:
+    """The cases that must be there are those of the commit measured before the newest.
+
+    `results` are all that were read, with those that the timeline left out.
+    """
+    newest, previous = timeline.commits[-1:], timeline.commits[-2:-1]
+    base: Cases = {}
+    new: Cases = {}
+    for key, runs in timeline.cases.items():
+        if latest := [run for run in runs if commit_of(run) in newest]:
+            new[key] = latest
+        earlier = runs[: len(runs) - len(latest)]
+        if earlier and (latest or commit_of(earlier[-1]) in previous):
+            base[key] = earlier
+    comparison = compare_matches(match_cases(base, new), metrics, _change_from_best)
+    comparison.gaps += _unmeasured_work(newest, results)
+    if not new:
+        comparison.gaps.append("no case has a result at the newest commit; check --case and --since")
+    elif metrics and not any(metrics_to_judge(runs, [], metrics) for runs in new.values()):
+        comparison.gaps.append(f"no case has {' or '.join(metrics)} at the newest commit; check --metric")
+    return comparison
+
+
+def _unmeasured_work(newest: Sequence[str], results: Sequence[Result]) -> list[str]:
+    """Why the newest results are not those of the newest code, if they are not."""
+    gaps = []
+    if not is_committed(max(results, key=lambda result: environment_of(result).time)):
+        gaps.append("the newest run was on uncommitted changes; commit them and measure again")
+    head = resolve_commit("HEAD")
+    names_commits = any(environment_of(result).git_commit for result in results)
+    if head and names_commits and head not in newest:
+        gaps.append(f"the newest commit, {head[:10]}, has no results; measure it with --save")
+    return gaps
+
+
+def _change_from_best(match: Match, metric: str, false_alarm_rate: float) -> MetricChange:
+    """The change's own match holds only the runs of the best level, as its base."""
+    at_commit = runs_by_commit([*match.base, *match.new], metric)
+    if len(at_commit) < 2 or min(values_of(match.new, metric)) <= 0:
+        return unpaired_change(match, metric, false_alarm_rate)
+    runs = list(at_commit.values())
+    logs = np.log(commit_medians(at_commit, metric))
+    sign = better_sign(metric)
+    levels = levels_of(logs)
+    best = max((level for level in levels if level.start < len(logs) - 1), key=lambda level: sign * level.value)
+    base_runs = runs[best.start : min(best.end, len(logs) - 1)]
+    narrowed = replace(match, base=[run for own in base_runs for run in own])
+    if len(logs) < LEAST_POINTS:
+        change = unpaired_change(narrowed, metric, false_alarm_rate)
+    else:
+        newest_weight = len(match.new) / fmean(map(len, runs[:-1]))
+        base_log, estimate = _against_level(logs, best, levels[-1], sign, newest_weight, false_alarm_rate)
+        counts = len(narrowed.base), len(match.new)
+        base_value = math.exp(base_log)
+        change = MetricChange(narrowed, metric, base_value, base_value * estimate.ratio, estimate, counts)
+    assert change.estimate is not None
+    previous_worsening = -sign * (logs[-2] - math.log(change.base_value))
+    is_repeated = len(match.new) > 1 or previous_worsening > change.log_worsening / 2
+    if change.verdict == "slower" and not is_repeated:
+        return replace(change, estimate=replace(change.estimate, doubt=_LONE_RUN_DOUBT))
+    return change
+
+
+def _against_level(
+    logs: np.ndarray, best: Level, present: Level, sign: int, newest_weight: float, false_alarm_rate: float
+) -> tuple[float, Estimate]:
+    """The base's log value, and the change from it. The newest commit counts as `newest_weight` usual ones."""
+    noise = noise_of(logs)
+
+    def difference(change: float, base_count: float, new_count: float) -> Estimate:
+        standard_error = noise * math.sqrt(1 / base_count + 1 / new_count)
+        return from_standard_error(change, standard_error, len(logs) - 2, false_alarm_rate)
+
+    if best == present:
+        earlier = logs[best.start : -1]
+        base_log = float(np.median(earlier))
+        return base_log, difference(float(logs[-1]) - base_log, len(earlier), newest_weight)
+    newest = difference(float(logs[-1]) - best.value, best.size, newest_weight)
+    if abs(logs[-1] - present.value) > newest.half_width:  # it has left the present level
+        return best.value, newest
+    lasting = difference(present.value - best.value, best.size, present.size)
+    # The level is known more precisely, but a pass must also hold for the newest commit alone.
+    margin = max(lasting.margin, newest.margin - sign * (newest.change - lasting.change))
+    return best.value, replace(lasting, margin=margin)
