@@ -8,13 +8,14 @@ import click
 
 from kbench.cli.root import CONTEXT_SETTINGS, root
 from kbench.errors import BadInputError
+from kbench.runs.sweep_file import CheckedLine
 
 MEASURING_COMMANDS = ("embeddings", "model", "pipeline", "llm")
 _SWEEPS_OWN = ("json_path", "markdown")
 
 
-def command_line(words: Sequence[str], options: Mapping[str, Any]) -> list[str]:
-    """The arguments for `kbench`. Raises BadInputError for whatever the command's parser would refuse."""
+def command_line(words: Sequence[str], options: Mapping[str, Any]) -> CheckedLine:
+    """Raises BadInputError for whatever the command's parser would refuse."""
     if not words or words[0] not in MEASURING_COMMANDS:
         raise BadInputError(f"the command must start with one of {', '.join(MEASURING_COMMANDS)}")
     try:
@@ -34,7 +35,8 @@ def command_line(words: Sequence[str], options: Mapping[str, Any]) -> list[str]:
         raise BadInputError("a sweep prints its cases, so give the key in KBENCH_API_KEY, not in --api-key")
     if any(parsed.params.get(name) for name in _SWEEPS_OWN):
         raise BadInputError("--json and --markdown are for the sweep itself, not for its cases")
-    return [*words, *added]
+    is_cpu_only = command.name == "nbit-cpu" or parsed.params.get("use_cpu") or words[0] == "llm"
+    return CheckedLine((*words, *added), "cpu" if is_cpu_only else parsed.params.get("device"))
 
 
 def _arguments(command: click.Command, name: str, value: Any) -> list[str]:

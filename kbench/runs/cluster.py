@@ -8,7 +8,6 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from kbench.errors import KbenchError, describe
 from kbench.results.files import decode_results, encode_results
@@ -50,6 +49,8 @@ def _connect(address: str) -> Any:
         if address == "local":
             os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this keeps Ray to loopback
             options |= {"include_dashboard": False, "object_store_memory": _LOCAL_OBJECT_STORE_BYTES}
+            from unittest import mock  # slow to import
+
             # Even with no dashboard and no usage statistics, that process asks cloud metadata addresses where it is.
             stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
         import ray

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from kbench.errors import BadInputError
 from kbench.results.result import Result
-from kbench.runs.lifetime import PARENT_VARIABLE
 from kbench.runs.process import Command, CommandFailedError
 from kbench.runs.sweep_file import Point
+
+_HOST_OR_FOLDER = re.compile(r"\w+://\S+|(?<![\w.])/\S*/")  # a result file names neither
 
 Slot = Callable[[Point, float, threading.Event], list[Result]]  # the float is a timeout in seconds
 
@@ -57,16 +58,14 @@ def run_here(
     folder: Path | None = None,
 ) -> list[Result]:
     line = [sys.executable, "-m", "kbench", *point.arguments]
-    if on_gpu and not any(word.startswith("--device") for word in line):
+    if on_gpu and point.device is None:
         line.append("--device=cuda")  # so that a missing GPU is an error, and not a CPU run beside other cases
     try:
-        return Command(line, folder, {**variables, PARENT_VARIABLE: str(os.getpid())}, timeout_s).run(cancelled)
+        return Command(line, folder, variables, timeout_s).run(cancelled)
     except CommandFailedError as error:
         return error.results if any(result.error for result in error.results) else failure(point, str(error))
 
 
 def failure(point: Point, cause: str) -> list[Result]:
-    label, cause = (
-        re.sub(r"\w+://\S+|(?<![\w.])/\S*/", "", text) for text in (point.label, cause)
-    )  # no host or folder
-    return [Result(name=point.arguments[0], params={"case": label}, error=cause)]
+    label = _HOST_OR_FOLDER.sub("", point.label)
+    return [Result(name=point.arguments[0], params={"case": label}, error=_HOST_OR_FOLDER.sub("", cause))]

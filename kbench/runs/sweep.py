@@ -1,7 +1,6 @@
 """Runs a sweep's jobs in shuffled order, over slots."""
 
 import collections
-import contextlib
 import random
 import threading
 from collections.abc import Sequence
@@ -11,26 +10,28 @@ from tqdm import tqdm
 
 from kbench.errors import KbenchError
 from kbench.runs.slots import Slot, SlotLostError, Stage
-from kbench.runs.sweep_file import Job
+from kbench.runs.sweep_file import SweepJob
 from kbench.runs.sweep_folder import SweepFolder
 
 
-def run_sweep(jobs: Sequence[Job], stages: Sequence[Stage], folder: SweepFolder, timeout_s: float) -> None:
+def run_sweep(jobs: Sequence[SweepJob], stages: Sequence[Stage], folder: SweepFolder, timeout_s: float) -> None:
     shuffled = random.sample(jobs, len(jobs))  # so that drift over the sweep favours no case
     cancelled = threading.Event()
     lost: set[Slot] = set()
 
-    def work(slot: Slot, waiting: collections.deque[Job]) -> None:
-        with contextlib.suppress(IndexError):
-            while not cancelled.is_set():
+    def work(slot: Slot, waiting: collections.deque[SweepJob]) -> None:
+        while not cancelled.is_set():
+            try:
                 job = waiting.popleft()
-                try:
-                    folder.write(job, slot(job.point, timeout_s, cancelled))
-                except SlotLostError:
-                    waiting.append(job)
-                    lost.add(slot)
-                    return
-                progress.update()
+            except IndexError:  # another slot may take the last job at any moment
+                return
+            try:
+                folder.write(job, slot(job.point, timeout_s, cancelled))
+            except SlotLostError:
+                waiting.append(job)
+                lost.add(slot)
+                return
+            progress.update()
 
     with tqdm(total=len(jobs), unit="run", leave=False, disable=None) as progress:
         for stage in stages:

@@ -8,7 +8,7 @@ import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -19,8 +19,14 @@ MAX_RUNS = 100_000
 _MAX_FILE_BYTES = 10_000_000
 _DEFAULT_REPEATS, _DEFAULT_TIMEOUT_S = 3, 1800
 
-# From a command's words and further options by name, to checked arguments for `kbench`.
-Validator = Callable[[Sequence[str], Mapping[str, Any]], list[str]]
+
+class CheckedLine(NamedTuple):
+    arguments: tuple[str, ...]  # for `kbench`
+    device: str | None  # the one that its options ask for, if any
+
+
+# From a command's words, and further options by name.
+Validator = Callable[[Sequence[str], Mapping[str, Any]], CheckedLine]
 Value = bool | int | float | str | list[int | float | str]
 
 
@@ -37,6 +43,7 @@ class _Grid(msgspec.Struct, forbid_unknown_fields=True):
 class Point:
     arguments: tuple[str, ...]
     coordinates: Mapping[str, Any] = field(compare=False)
+    device: str | None = None
 
     @property
     def label(self) -> str:
@@ -44,12 +51,11 @@ class Point:
 
     @property
     def keeps_to_cpu(self) -> bool:
-        words = " ".join(self.arguments).replace("_", "-").replace("=", " ")
-        return any(sign in words for sign in ("nbit-cpu", "--use-cpu", "--device cpu")) or self.arguments[0] == "llm"
+        return (self.device or "").partition(":")[0] == "cpu"
 
 
 @dataclass(frozen=True)
-class Job:
+class SweepJob:
     point: Point
     repeat: int
 
@@ -65,8 +71,8 @@ class Sweep:
     timeout_s: float = _DEFAULT_TIMEOUT_S
     metrics: Sequence[str] = ()
 
-    def jobs(self) -> list[Job]:
-        return [Job(point, repeat) for point in self.points for repeat in range(self.repeats)]
+    def jobs(self) -> list[SweepJob]:
+        return [SweepJob(point, repeat) for point in self.points for repeat in range(self.repeats)]
 
     def check_size(self) -> None:
         _check_count(len(self.points) * self.repeats)
@@ -97,9 +103,8 @@ def _read_grid(text: str, validate: Validator) -> Sweep:
     points = []
     for values in itertools.product(*grid.grid.values()):
         coordinates = dict(zip(grid.grid, values, strict=True))
-        points.append(
-            Point(tuple(validate(words, grid.options | coordinates)), coordinates or {"command": grid.command})
-        )
+        line = validate(words, grid.options | coordinates)
+        points.append(Point(line.arguments, coordinates or {"command": grid.command}, line.device))
     return Sweep(list(dict.fromkeys(points)), grid.repeats, grid.timeout_s, grid.metrics)
 
 
@@ -111,7 +116,8 @@ def _read_commands(text: str, validate: Validator) -> Sweep:
             continue
         with blaming(f"line {number}"):
             if words := _command_words(command):
-                points.append(Point(tuple(validate(words, {})), {"command": shlex.join(words)}))
+                checked = validate(words, {})
+                points.append(Point(checked.arguments, {"command": shlex.join(words)}, checked.device))
         command = ""
     if not points:
         raise BadInputError("it holds no command")
@@ -126,12 +132,14 @@ def _command_words(line: str) -> list[str]:
         raise BadInputError(str(error).lower()) from error
     if words and "=" in words[0]:
         raise BadInputError(f"set {words[0].partition('=')[0]} for the whole sweep; a line cannot set a variable")
-    while words and (
-        Path(words[0]).name.startswith("python") or words[0] in ("-m", "kbench") or words[0].endswith(".py")
-    ):
+    while words and _is_launcher(words[0]):
         if Path(words.pop(0)).name == "models.py":
             return ["model", *words]
     return ["embeddings", *words] if words and words[0].startswith("nbit") else words
+
+
+def _is_launcher(word: str) -> bool:
+    return Path(word).name.startswith("python") or word in ("-m", "kbench") or word.endswith(".py")
 
 
 def _check_count(runs: int) -> None:

@@ -13,10 +13,11 @@ from kbench.files import check_writable, write_whole
 from kbench.git import GitError, git, resolve_commit
 from kbench.results.files import read_results, write_results
 from kbench.results.result import Result
-from kbench.runs.sweep_file import Job
+from kbench.runs.sweep_file import SweepJob
 
 _UNFINISHED = ".unfinished"
 _CODE = ".code"  # a digest of the code that the results are of
+_SOURCE_FILES = [f":/*.{suffix}" for suffix in ("py", "pyx", "c", "cc", "cpp", "h", "hpp", "cu", "cuh", "hip")]
 
 
 class SweepFolder:
@@ -24,16 +25,16 @@ class SweepFolder:
         self.path = path
         self.is_of_this_code = True
 
-    def has(self, job: Job, count_failed: bool = True) -> bool:
+    def has(self, job: SweepJob, count_failed: bool = True) -> bool:
         try:
             return not any(result.error for result in self.read(job)) or count_failed
         except BadInputError:
             return False
 
-    def read(self, job: Job) -> list[Result]:
+    def read(self, job: SweepJob) -> list[Result]:
         return read_results(self.path / f"{job.id}.json")
 
-    def write(self, job: Job, results: Sequence[Result]) -> None:
+    def write(self, job: SweepJob, results: Sequence[Result]) -> None:
         for result in results:
             result.method["sweep_point"] = job.id[:6]
         write_results(self.path / f"{job.id}.json", results)
@@ -43,7 +44,7 @@ class SweepFolder:
 
 
 @contextlib.contextmanager
-def open_folder(file: Path, chosen: Path | None, jobs: Sequence[Job]) -> Iterator[SweepFolder]:
+def open_folder(file: Path, chosen: Path | None, jobs: Sequence[SweepJob]) -> Iterator[SweepFolder]:
     """Runs of different code never share a folder, and a finished sweep is reused only if it is `chosen`."""
     code = _code_digest(jobs)
     path = chosen or _default_folder(Path("sweeps", file.stem), code)
@@ -55,7 +56,7 @@ def open_folder(file: Path, chosen: Path | None, jobs: Sequence[Job]) -> Iterato
         except BlockingIOError as error:
             raise BadInputError(f"another sweep is running in {path}, and two would disturb each other") from error
         folder = SweepFolder(path)
-        if not (path / _CODE).exists():
+        if not (path / _CODE).exists() and not any(map(folder.has, jobs)):
             write_whole(path / _CODE, code.encode())
         folder.is_of_this_code = _is_of(path, code)
         (path / _UNFINISHED).touch()
@@ -66,13 +67,16 @@ def _is_of(path: Path, code: str) -> bool:
     return (path / _CODE).exists() and (path / _CODE).read_text() == code
 
 
-def _code_digest(jobs: Sequence[Job]) -> str:
-    """Of the commit, of changes to Python files since, and of the Python files that the cases name."""
+def _code_digest(jobs: Sequence[SweepJob]) -> str:
+    """Of the commit, of changes to source files since, and of the Python files that the cases name."""
     digest = hashlib.sha256((resolve_commit("HEAD") or "").encode())
+    untracked: list[str] = []
     with contextlib.suppress(GitError):
-        digest.update(git("diff", "--no-ext-diff", "HEAD", "--", ":/*.py").encode(errors="replace"))
+        digest.update(git("diff", "--no-ext-diff", "HEAD", "--", *_SOURCE_FILES).encode(errors="replace"))
+        untracked = git("ls-files", "-z", "--others", "--exclude-standard", "--", *_SOURCE_FILES).split("\0")
     words = " ".join({word for job in jobs for word in job.point.arguments})
-    for name in sorted(set(re.findall(r"[^\s,=]+\.py(?=:)", words))):
+    named = re.findall(r"[^\s,=]+\.py(?=:)", words)
+    for name in sorted({*named, *untracked}):
         with contextlib.suppress(OSError):
             digest.update(Path(name).read_bytes())
     return digest.hexdigest()
