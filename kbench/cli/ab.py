@@ -1,62 +1,107 @@
 """`kbench ab`."""
 
 import contextlib
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import click
 
-from kbench.cli.comparison_options import deliver_comparison, gate_option, plan_options, take_plan
-from kbench.cli.output import Output, json_option, markdown_option
-from kbench.compare.comparison import Comparison
-from kbench.compare.verdict import FLOOR
+from kbench.cli.comparison_options import allowance_options, limit_option, parse_gate, parse_output, publish_comparison
+from kbench.cli.output import Output, json_option, markdown_option, note
+from kbench.cli.pair_options import pair_options
+from kbench.compare.gate import Gate
 from kbench.errors import BadInputError
-from kbench.results.statistics import median
-from kbench.runs.ab import Pairs, run_ab
+from kbench.report.comparison import sensitivity_text
+from kbench.runs.ab import Effort, run_ab
+from kbench.runs.pairs import Pairing, Pairs
 from kbench.runs.process import Command
 from kbench.runs.worktrees import worktrees
-from kbench.units import percent_text
+from kbench.tables import plain
+
+_REMEDY = "raise --max-pairs and --budget-s, or use a quieter machine"
+_UNPAIRED_HINT = "if the cases on one side only correspond, give them the same names, or pass --pair-in-order"
+
+
+@dataclass(frozen=True)
+class AbSettings:
+    lines: Sequence[str]
+    revisions: Sequence[str] | None
+    timeout_s: float
+    pairing: Pairing
+    effort: Effort
+    gate: Gate | None
+    output: Output
 
 
 @click.command()
 @click.argument("commands", nargs=-1, required=True)
 @click.option("--git", "revisions", nargs=2, metavar="REV_A REV_B", help="Run one command on these two commits.")
-@plan_options
-@gate_option
+@click.option("--pair-in-order", is_flag=True, help="Pair cases with different names in the order of measuring.")
+@pair_options
+@limit_option
+@allowance_options
 @json_option
 @markdown_option
-def command(
-    commands: Sequence[str], revisions: Sequence[str] | None, fail_above: float | None, timeout_s: float, **given: Any
-) -> None:
+def command(**options: Any) -> None:
     """Is command B slower or faster than command A? Each may be anything that measures with kbench.
 
     \b
     kbench ab 'COMMAND A' 'COMMAND B'
     kbench ab --git REV_A REV_B 'COMMAND'
     """
-    output, plan = Output.take_from(given), take_plan(given)
+    settings = _parse(**options)
+    with _commands(settings) as (commands, is_self_comparison):
+        pairs = Pairs(commands, settings.pairing, lambda message: note(plain(message)))
+        comparison = run_ab(pairs, settings.effort, settings.gate)
+    if comparison.only_in_base and len(comparison.only_in_base) == len(comparison.only_in_new):
+        note(_UNPAIRED_HINT)
+    footer = sensitivity_text(comparison, pairs.count, bool(pairs.took_turns), is_self_comparison)
+    publish_comparison(comparison, settings.output, settings.gate, _REMEDY, footer)
+
+
+def _parse(
+    *,
+    commands: Sequence[str],
+    revisions: Sequence[str] | None,
+    pair_in_order: bool,
+    metrics: Sequence[str],
+    detect: float,
+    max_pairs: int,
+    budget_s: float,
+    timeout_s: float,
+    take_turns: bool | None,
+    fail_above: float | None,
+    allow_missing: bool,
+    allow_undecided: bool,
+    json_path: str | None,
+    markdown: bool,
+) -> AbSettings:
     if len(commands) != (1 if revisions else 2):
         raise BadInputError("give two commands, each in quotes; or --git REV_A REV_B and one command")
-    with contextlib.ExitStack() as stack:
-        if revisions:
-            trees = stack.enter_context(worktrees())
-            commits = list(map(trees.resolve, revisions))
-            first, second = (stack.enter_context(trees.command_at(c, commands[0], timeout_s)) for c in commits)
-        else:
-            first, second = (Command(line, timeout_s=timeout_s) for line in commands)
-        pairs = Pairs((first, second))
-        pairs.warm_up()
-        comparison = run_ab(pairs, plan)
-    is_self = commits[0] == commits[1] if revisions else commands[0] == commands[1]
-    deliver_comparison(comparison, output, fail_above, _sensitivity(comparison, pairs.count, is_self))
+    return AbSettings(
+        lines=commands,
+        revisions=revisions,
+        timeout_s=timeout_s,
+        pairing=Pairing(take_turns, pair_in_order),
+        effort=Effort(metrics, detect, max_pairs, budget_s),
+        gate=parse_gate(fail_above, detect, allow_missing, allow_undecided),
+        output=parse_output(json_path, markdown),
+    )
 
 
-def _sensitivity(comparison: Comparison, pair_count: int, is_self: bool) -> str:
-    floors_pct = [100 * math.expm1(min(row.estimate.half_width, 5) + FLOOR) for row in comparison.rows if row.estimate]
-    if not floors_pct:
-        return ""
-    worst = f", and {percent_text(max(floors_pct))} in the noisiest case" if len(floors_pct) > 1 else ""
-    subject = "Both sides are the same, so this is the noise floor: over" if is_self else "Over"
-    typical = percent_text(median(floors_pct))
-    return f"{subject} {pair_count} pairs, the smallest change that could be called is {typical}{worst}."
+@contextlib.contextmanager
+def _commands(settings: AbSettings) -> Iterator[tuple[tuple[Command, Command], bool]]:
+    """The two commands, and whether they run the same code."""
+    if not settings.revisions:
+        first, second = (Command(line, timeout_s=settings.timeout_s) for line in settings.lines)
+        yield (first, second), first == second
+        return
+    [line] = settings.lines
+    with worktrees() as trees:
+        old, new = map(trees.resolve, settings.revisions)
+        with (
+            trees.command_at(old, line, settings.timeout_s) as first,
+            trees.command_at(new, line, settings.timeout_s) as second,
+        ):
+            yield (first, second), old == new

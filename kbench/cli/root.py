@@ -12,7 +12,6 @@ import click
 
 import kbench
 from kbench.errors import KbenchError, describe
-from kbench.runs.lifetime import end_with_parent_if_asked
 
 _INTERRUPTED = 130
 
@@ -66,7 +65,6 @@ CONTEXT_SETTINGS: dict[str, Any] = {
 def main(*command: str, arguments: Sequence[str] | None = None) -> NoReturn:
     """Run `kbench`, or with `command` that part of it, on the process's arguments."""
     if arguments is None:
-        end_with_parent_if_asked()
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")  # for a terminal that lacks a character such as ±
         # Collecting while torch imports takes a good part of a short command.

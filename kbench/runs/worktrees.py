@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from kbench.git import GitError, git, resolve_commit
 from kbench.runs.process import Command
 
 _REDIRECT_FOLDER = Path(__file__).parent / "redirect"
+_PATH_CHARACTER = r"""[^\s'"`;&|:,()<>]"""  # in a shell line
 
 
 class Worktrees:
@@ -48,8 +50,21 @@ class Worktrees:
             "KBENCH_ORIGINAL_TREE": str(self._original),
             "KBENCH_WORKTREE": str(tree),
         }
-        yield Command(line, folder, environment, timeout_s)
+        yield Command(self._pointing_into(tree, line), folder, environment, timeout_s)
         shutil.rmtree(tree, ignore_errors=True)
+
+    def _pointing_into(self, tree: Path, line: str) -> str:
+        """`line`, with each absolute path of a tracked file or folder moved from the user's tree to `tree`."""
+
+        def moved(found: re.Match[str]) -> str:
+            relative = os.path.normpath(f".{found[1]}")
+            if relative.startswith(".."):
+                return found[0]
+            is_tracked = (tree / relative).exists() or git("ls-files", "--", relative, folder=self._original)
+            return f"{tree}{found[1]}" if is_tracked else found[0]
+
+        root = re.escape(str(self._original))
+        return re.sub(rf"(?<![\w./-]){root}((?:/{_PATH_CHARACTER}*)?)(?!{_PATH_CHARACTER})", moved, line)
 
 
 @contextlib.contextmanager

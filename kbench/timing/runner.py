@@ -11,6 +11,7 @@ from kbench.errors import BadInputError
 from kbench.timing.case import Case
 from kbench.timing.device import Device
 from kbench.timing.state import paused_gc
+from kbench.timing.turns import give_way
 from kbench.units import bytes_text
 
 _REFILL_CACHE_US = 10_000  # at memory speed, time to replace any cache's content several times over
@@ -52,9 +53,10 @@ class Runner:
 
     def lead_in(self, first: int) -> None:
         """Make the calls that precede call `first`, so that it finds the caches as steady rotation leaves them."""
+        wake_up_us = _WAKE_UP_US[self.device.is_asynchronous] + give_way()
         if self.call_us < _NO_LEAD_IN_FROM_US:
             refill = min(len(self.case.inputs), _REFILL_CACHE_US / self.call_us)
-            count = math.ceil(max(refill, min(_WAKE_UP_US[self.device.is_asynchronous] / self.call_us, 200)))
+            count = math.ceil(max(refill, min(wake_up_us / self.call_us, 200)))
             self.warm(first - count, count)
 
     def wall_times_us(self, first: int, count: int) -> list[float]:

@@ -3,9 +3,11 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from kbench.results.statistics import MIN_SAMPLES_FOR_INTERVAL
 from kbench.timing import calibration, inductor
+from kbench.timing import turns as ab_turns
 from kbench.timing.device import Device
 from kbench.timing.recording import Block, Recording, record
 from kbench.timing.runner import Runner
@@ -35,9 +37,16 @@ class Sampler:
         self._device = device
         self._settings = settings
         self._block_size = {runner: _block_size(runner) for runner in runners}
+        self._has_fixed_turns = ab_turns.fixes_turns(max(runner.call_us for runner in runners), settings.iters)
+        if self._has_fixed_turns:
+            self._settings = replace(settings, iters=None)
+            for runner in runners:
+                runner.warm(0, self._block_size[runner])  # both sides need a sound time per call, for like blocks
+                self._block_size[runner] = ab_turns.block_size(_block_size(runner))
         self._calibrator = Runner(calibration.calibration_case(), device)
         self._budget_s = settings.budget_ms / 1e3 * len(runners)
 
+    @ab_turns.sampling_in_turns()
     def run(self) -> None:
         self._device.throttling()  # forgets what came before
         if not self._settings.profile:
@@ -62,6 +71,9 @@ class Sampler:
 
     def _reason_to_stop(self, out_of_time: bool) -> str | None:
         counts = {runner: len(t.kernel_us if self.captures else t.wall_us) for runner, t in self.tallies.items()}
+        if self._has_fixed_turns:
+            is_done = all(count >= ab_turns.TURNS * self._block_size[runner] for runner, count in counts.items())
+            return "fixed turns" if is_done else None
         if self._settings.iters:
             return "fixed count" if min(counts.values()) >= self._settings.iters else None
         if all(

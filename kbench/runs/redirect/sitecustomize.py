@@ -40,13 +40,31 @@ def _is_installed(origin: Path) -> bool:
     return prefix.is_relative_to(_ORIGINAL) and origin.is_relative_to(prefix)
 
 
-_shadowed = PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if Path(entry) != Path(__file__).parent])
-if (
-    _shadowed
-    and _shadowed.origin
-    and Path(_shadowed.origin).name == "sitecustomize.py"
-    and "redirect" not in _shadowed.origin
-):
-    runpy.run_path(_shadowed.origin)
+def _refuse_the_users_scripts() -> None:
+    """Scripts and tests are not imported by name. One in the user's tree would run the same code for every commit."""
+    for argument in sys.argv:
+        name = argument.partition("::")[0]
+        if not name or name.startswith("-") or not os.path.exists(name):  # noqa: PTH110  never raises
+            continue
+        path = Path(name).resolve()
+        if not path.is_relative_to(_ORIGINAL) or path.is_relative_to(_WORKTREE) or _is_installed(path):
+            continue
+        twin = _WORKTREE / path.relative_to(_ORIGINAL)
+        holds_code = any(twin.rglob("*.py")) if twin.is_dir() else twin.suffix == ".py" and twin.exists()
+        if holds_code:
+            print(f"{name} is in your own tree, and not the commit's; name it by a relative path", file=sys.stderr)
+            os._exit(2)  # Python reports a SystemExit from here as its own crash
+
+
+def _run_shadowed_sitecustomize() -> None:
+    others = [entry for entry in sys.path if Path(entry) != Path(__file__).parent]
+    spec = PathFinder.find_spec("sitecustomize", others)
+    origin = Path(spec.origin or "") if spec else Path()
+    if origin.name == "sitecustomize.py" and origin.parent.name != "redirect":
+        runpy.run_path(str(origin))
+
+
+_refuse_the_users_scripts()
+_run_shadowed_sitecustomize()
 sys.meta_path.insert(0, _WorktreeFinder())
 sys.kbench_redirects_imports = True  # type: ignore[attr-defined]
