@@ -16,7 +16,6 @@ import pytest
 from kbench.export.pytest_benchmark import timed_metric, timer_and_extra_info
 from kbench.results.result import Result
 from kbench.results.store import COLLECT_VARIABLE, add_to_store, default_store, hand_to_collector
-from kbench.timing.inductor import visible_kernels
 from kbench.timing.measure import measure
 from kbench.timing.settings import Settings
 
@@ -46,9 +45,7 @@ def benchmark_kernels(
     """What `fn` returns, and its result. `call` runs it once, with its setup and arguments."""
     rounds = _round_options(request)
     options = _defaults(rounds, options, request) | options
-    with visible_kernels():
-        returned = call()
-        _warm_up(call, rounds)
+    _warm_up(call, rounds)
     result = _measure(fn, options, rounds)
     if timed_metric(result) != "kernel_time_us" and options.get("profile", True):
         cause = result.warnings[0].message
@@ -59,7 +56,7 @@ def benchmark_kernels(
         add_to_store(default_store(), [result])
     benchmark.pedantic(call if benchmark.cprofile else lambda: None)  # registers the row, and profiles if asked
     _feed(benchmark, result, rounds, options)
-    return returned, result
+    return call(), result  # the call comes last, since it may overwrite its arguments
 
 
 def _round_options(request: pytest.FixtureRequest) -> RoundOptions:

@@ -18,7 +18,6 @@ from kbench.runs.process import Command, CommandFailedError
 from kbench.runs.turns import naming_command, run_in_turns
 
 
-
 @dataclass(frozen=True)
 class Pairing:
     """How the two commands are run and matched."""
