@@ -7,7 +7,7 @@ from kbench.compare.change import KERNEL_TIME, WALL_TIME
 from kbench.results.cases import environment_of
 from kbench.results.result import Result
 from kbench.results.statistics import median
-from kbench.timing.turns import TURNS
+from kbench.timing.turns import WALL_BLOCKS
 
 _MOST_OVERHEAD_PCT = 50
 
@@ -22,7 +22,7 @@ def log_ratio_by_turns(base: Result, new: Result, metric: str) -> float:
         change_in_share = log_ratio_of_medians(base, new, KERNEL_TIME) - log_ratio_of_medians(base, new, WALL_TIME)
         return change_in_share + log_ratio_by_turns(base, new, WALL_TIME)
     samples = base.samples.get(metric, []), new.samples.get(metric, [])
-    if min(map(len, samples)) >= TURNS:
+    if min(map(len, samples)) >= WALL_BLOCKS:
         before, after = map(_block_medians, samples)
         if min(*before, *after) > 0:
             return median([math.log(second / first) for first, second in zip(before, after, strict=True)])
@@ -36,5 +36,6 @@ def _follows_wall_time(run: Result) -> bool:
 
 
 def _block_medians(samples: Sequence[float]) -> list[float]:
-    size = len(samples) / TURNS
-    return [median(samples[round(turn * size) : round((turn + 1) * size)]) for turn in range(TURNS)]
+    """Where there were fewer blocks, these are parts of them, which have twins just as well."""
+    size = len(samples) / WALL_BLOCKS
+    return [median(samples[round(turn * size) : round((turn + 1) * size)]) for turn in range(WALL_BLOCKS)]

@@ -69,7 +69,7 @@ def read(tally: Tally, kernels_are_on_host: bool) -> Reading:
 def _reconciled(tally: Tally) -> Reading:
     """The profile gives the proportions, and the unprofiled clock the scale."""
     calls, wall_ns = tally.profiled, median(tally.wall_us) * 1e3
-    cost_factor = _cost_factor(calls, tally.wall_us)
+    cost_factor = _cost_factor(calls, tally.wall_us, tally.short_blocks or len(calls))
     kernel_ns = [_less_cost(call.busy_ns, cost_factor * call.cost_in_kernels_ns) for call in calls]
     whole_ns = [busy_ns + _overhead_ns(call, cost_factor) for busy_ns, call in zip(kernel_ns, calls, strict=True)]
 
@@ -92,14 +92,14 @@ def _reconciled(tally: Tally) -> Reading:
     return Reading(tally, kernel_us, interval_pct, cost_factor, scale)
 
 
-def _cost_factor(calls: Sequence[ProfiledCall], wall_us: Sequence[float]) -> float:
+def _cost_factor(calls: Sequence[ProfiledCall], wall_us: Sequence[float], independent_calls: int) -> float:
     """Profiled calls are rarely slower by just the expected cost.
 
     Either that cost or the machine's speed was other than thought. Each takes the blame by how uncertain it is.
     """
     cost_ns, wall_ns = median([call.cost_ns for call in calls]), median(wall_us) * 1e3
     spread_ns = (quantile(wall_us, 0.9) - quantile(wall_us, 0.1)) * 1e3
-    speed_error_ns = max(_LEAST_SPEED_ERROR * wall_ns, spread_ns / math.sqrt(len(calls)))
+    speed_error_ns = max(_LEAST_SPEED_ERROR * wall_ns, spread_ns / math.sqrt(independent_calls))
     unexplained_ns = median([call.duration_ns for call in calls]) - wall_ns - cost_ns
     cost_error_ns = _COST_ERROR * cost_ns
     blame = cost_error_ns**2 / (cost_error_ns**2 + speed_error_ns**2)

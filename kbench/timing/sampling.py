@@ -57,6 +57,7 @@ class Sampler:
             for runner in runners:
                 runner.warm(0, self._block_size[runner])  # both sides need a sound time per call, for like blocks
                 self._block_size[runner] = ab_turns.block_size(_block_size(runner))
+                self.tallies[runner].short_blocks = ab_turns.PROFILED_BLOCKS
         self._budget_s = settings.budget_ms / 1e3 * len(runners)
         self._native_names = NativeWork.joined(runner.native_work for runner in runners).event_names
         self._calibration: Calibration | None = None
@@ -96,7 +97,8 @@ class Sampler:
         """Empty if there is none. `next_end_s` is the time that will have gone after one more step."""
         counts = {runner: self._sample_count(runner) for runner in self.tallies}
         if self._has_fixed_turns:
-            is_done = all(count >= ab_turns.TURNS * self._block_size[runner] for runner, count in counts.items())
+            blocks = ab_turns.PROFILED_BLOCKS if self.captures else ab_turns.WALL_BLOCKS
+            is_done = all(count >= blocks * self._block_size[runner] for runner, count in counts.items())
             return "fixed turns" if is_done else ""
         if self._settings.iters:
             return "fixed count" if min(counts.values()) >= self._settings.iters else ""
@@ -168,7 +170,8 @@ class Sampler:
     def _alternating_turn(self) -> None:
         """Wall and kernel times alternate, so that a noisy neighbour slows both alike."""
         assert self._calibration
-        self._wall_turn()
+        for _ in range(ab_turns.WALL_BLOCKS // ab_turns.PROFILED_BLOCKS if self._has_fixed_turns else 1):
+            self._wall_turn()
         blocks = []
         for runner in filter(self._is_still_profiled, self.tallies):
             tally = self.tallies[runner]

@@ -39,6 +39,7 @@ class Tally:
     sequences: dict[tuple[str, ...], KernelSequence] = field(default_factory=dict)  # by their kernels' names
     event_cost_ns: float | None = None
     events_per_call: float = 0
+    short_blocks: int = 0  # under `kbench ab`: the calls of one such block all meet the same load
 
     def add_calls(self, calls: Sequence[Call], costs: Sequence[CallCost] | None = None) -> None:
         """With no `costs`, recording did not slow the kernels."""

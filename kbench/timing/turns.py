@@ -18,14 +18,15 @@ TURNS_VARIABLE = "KBENCH_TURNS_SOCKET"
 # Where a process is when it gives way: before its samples, between two blocks of them, or after them.
 START, BLOCK, END = b"s", b"b", b"e"
 MESSAGE_BYTES = 32  # a process opens with its id; each answer is the number of the core to use
-TURNS = 12
+PROFILED_BLOCKS = 8
+WALL_BLOCKS = 32  # these need no capture to be read, so they are cheap
 _SETTLING_US = 1500  # after a switch, the first calls are up to a fifth slower
 _LONGEST_CALL_US = 20_000
 _BRIEF_ITERS_US = 100_000
 
 
 def fixes_turns(call_us: float, iters: int | None) -> bool:
-    """Whether to take exactly TURNS blocks, so that each block has a twin on the other side.
+    """Whether to take a fixed number of blocks, so that each block has a twin on the other side.
 
     That replaces the time budget, and a brief `iters` too: samples cost far less than processes do.
     """
