@@ -73,6 +73,79 @@ def test_save_compare_gate_histogram_and_trace_work_on_kernel_time(run_pytest, c
     assert (compared["metric"], compared["verdict"]) == ("kernel_time_us", "slower")
 
 
+# Stands in for the timer, so that the gate sees exactly these times.
+SCRIPTED = """
+import json, os, pytest
+from kbench.results.environment import current_environment
+from kbench.results.result import Result
+
+@pytest.fixture(autouse=True)
+def scripted(monkeypatch):
+    def measure(fn, name, **options):
+        kernel_us, wall_us = json.loads(os.environ["KERNEL_US"])
+        metrics = {"kernel_time_us": kernel_us, "wall_time_us": wall_us, "calls": 9, "warmup_calls": 1}
+        samples = {"kernel_time_us": [kernel_us] * 9}
+        return Result(name=name, metrics=metrics, samples=samples, environment=current_environment())
+    monkeypatch.setattr("kbench.pytest_plugin.fixture.measure", measure)
+
+def test_first(kernel_benchmark):
+    kernel_benchmark(int)
+
+def test_second(kernel_benchmark):
+    kernel_benchmark(int)
+"""
+
+
+def test_the_gate(run_pytest):
+    Path("test_it.py").write_text(SCRIPTED)
+    gate = "--benchmark-compare", "--kbench-fail-above=2.5%"
+    theirs = "--benchmark-compare", "--benchmark-compare-fail=median:5%"
+    assert "no saved run" in run_pytest(*gate, kernel_us=[450, 460], status=3)
+    run_pytest("--benchmark-save=base", kernel_us=[450, 460])
+    assert "not judged" in run_pytest(*gate, kernel_us=[450, 890])
+    assert "slower in wall_time_us" in run_pytest(*theirs, kernel_us=[110, 890], status=1)
+    assert "cannot decide" in run_pytest(*gate, kernel_us=[480, 490], status=3)
+    assert "--kbench-allow-missing" in run_pytest(*theirs, "-k", "first", kernel_us=[450, 460], status=1)
+
+
+def test_a_crashed_test_is_stored_as_a_failure(run_pytest, cli):
+    Path("test_it.py").write_text("def test_it(kernel_benchmark):\n    raise OSError('/home/me')\n")
+    run_pytest("--kbench-save", status=1)
+    assert cli("history --check", status=1).err.endswith("test_it failed to run: its test raised OSError\n")
+
+
+def test_pytest_benchmarks_options_are_honoured_or_refused(run_pytest):
+    Path("test_it.py").write_text(
+        """
+import pytest
+calls = []
+
+def counted_call():
+    calls.append(1)
+
+@pytest.mark.benchmark(min_rounds=40, cprofile=True)
+def test_rounds(kernel_benchmark):
+    kernel_benchmark(counted_call, iters=6, warmup_ms=0, profile=False)
+
+@pytest.mark.benchmark(warmup=True, warmup_iterations=50_000, max_time=60)
+def test_warmup(kernel_benchmark):
+    calls.clear()
+    kernel_benchmark(counted_call, iters=3, warmup_ms=0, profile=False)
+    assert len(calls) > 50_000
+
+@pytest.mark.benchmark(precision=0.01)
+def test_refused(kernel_benchmark):
+    kernel_benchmark(counted_call)
+"""
+    )
+    output = run_pytest("--benchmark-json=r.json", status=1)
+    assert ("cannot honour precision" in output, "1 failed, 2 passed" in output) == (True, True)
+    rounds, warmup = json.loads(Path("r.json").read_text())["benchmarks"]
+    assert (rounds["stats"]["rounds"], rounds["options"]["warmup"]) == (40, False)
+    assert any("counted_call" in entry["function_name"] for entry in rounds["cprofile"])
+    assert (warmup["options"]["min_rounds"], warmup["options"]["warmup"]) == (3, True)
+
+
 def test_disabled_it_only_calls_and_loads_no_torch(run_pytest):
     Path("test_it.py").write_text(
         "import sys\ndef test_it(kernel_benchmark):\n    calls = []\n    kernel_benchmark(calls.append, 1, iters=5)\n"

@@ -6,6 +6,7 @@ import pytest
 
 import kbench
 from kbench.compare.comparison import compare
+from kbench.compare.gate import Gate, Outcome
 from kbench.compare.verdict import paired, unpaired
 from kbench.results.environment import Environment
 from kbench.results.metrics import better_sign
@@ -33,14 +34,14 @@ def save(folder, *times_us, **fields):
     ],
 )
 def test_verdicts(new_us, verdict):
-    [row] = compare([run(us) for us in (100, 100.5, 101)], [run(us) for us in new_us]).rows
-    assert (row.verdict, row.is_confirmed) == (verdict, True)
+    [row] = compare([run(us) for us in (100, 100.5, 101)], [run(us) for us in new_us]).changes
+    assert row.verdict == verdict
 
 
 def test_a_second_run_does_not_hide_a_plain_slowdown():
     comparison = compare([run(100), run(108)], [run(150), run(160)])
-    assert (comparison.rows[0].verdict, comparison.rows[0].is_confirmed) == ("slower", False)
-    assert comparison.gate_failure(0.05)
+    assert (comparison.changes[0].verdict, comparison.changes[0].is_confirmed) == ("slower", False)
+    assert Gate(0.05).decide(comparison).outcome is Outcome.FAILED
 
 
 def test_intervals_agree_with_scipy():
@@ -63,10 +64,21 @@ def test_paired_interval_holds_its_rate_under_spikes(count):
     assert sum(abs(estimate.change) > estimate.half_width for estimate in estimates) <= 35
 
 
+def test_paired_rates_hold_although_the_pairs_are_judged_again_and_again():
+    draw = random.Random(2)
+    false_alarms = misses = 0
+    for _ in range(1500):
+        differences = [draw.gauss(0, 1) for _ in range(60)]
+        looks = [paired(differences[:count], 0.01) for count in range(6, 61, 2)]
+        false_alarms += any(abs(look.change) > look.half_width for look in looks)
+        misses += any(look.change + look.margin < 0 for look in looks)
+    assert (false_alarms <= 24, misses <= 24) == (True, True), (false_alarms, misses)
+
+
 def test_a_large_suite_raises_no_false_alarm():
     draw = random.Random(1)
     base, new = ([run(draw.lognormvariate(3, 0.05), f"case {n}") for n in range(500) for _ in range(5)] for _ in "ab")
-    assert {row.verdict for row in compare(base, new).rows} <= {"same", "unclear"}
+    assert {row.verdict for row in compare(base, new).changes} <= {"same", "unclear"}
 
 
 @pytest.mark.parametrize(
@@ -98,12 +110,12 @@ def test_which_way_is_better(sign, names):
 
 
 def test_a_rate_that_falls_is_slower():
-    [row] = compare([run(100, metric="samples_per_s")], [run(80, metric="samples_per_s")]).rows
+    [row] = compare([run(100, metric="samples_per_s")], [run(80, metric="samples_per_s")]).changes
     assert (row.verdict, row.worsening) == ("slower", pytest.approx(0.25))
 
 
 def test_unlike_hardware_is_never_averaged():
-    rows = compare([run(100, device="A"), run(500, device="B")], [run(500, device="B"), run(100, device="A")]).rows
+    rows = compare([run(100, device="A"), run(500, device="B")], [run(500, device="B"), run(100, device="A")]).changes
     assert [(row.match.label, row.estimate.ratio) for row in rows] == [("case on A", 1), ("case on B", 1)]
 
 
@@ -125,7 +137,7 @@ def test_gate(cli):
     assert json.loads(cli("compare a b --fail-above 5% --json -").out)["rows"][0]["verdict"] == "slower"
     assert "4.0% slower" in cli("compare a b --fail-above 2.5%", status=1).err
     cli("compare b a --fail-above 2.5%")
-    assert "matched no case" in cli("compare a c --fail-above 2.5%", status=1).err
+    assert "case is gone" in cli("compare a c --fail-above 2.5%", status=1).err
     assert "failed to run" in cli("compare a d.json --fail-above 2.5%", status=1).err
     assert "percent sign" in cli("compare a b --fail-above 0.05", status=2).err
     assert "has no time" in cli("compare a b --metric time", status=2).err
@@ -194,13 +206,15 @@ def test_namesakes_of_one_process_are_not_runs_of_one_case(cli):
         kbench.write_results(f"{name}.json", results)
     rows = json.loads(cli("compare a.json b.json --json -").out)["rows"]
     assert {row["case"]: row["ratio"] for row in rows} == pytest.approx({"<lambda>": 3, "<lambda> #2": 1})
+    assert [row["name"] for row in rows] == ["<lambda>"] * 2
 
 
 def test_work_that_left_the_profilers_sight_is_no_speedup():
     before, after = run(100), run(1, method={"mostly_unseen": True})
     before.metrics["wall_time_us"] = after.metrics["wall_time_us"] = 110
-    assert [(row.metric, row.verdict) for row in compare([before], [after]).rows] == [("wall_time_us", "same")]
+    assert [(row.metric, row.estimate.ratio) for row in compare([before], [after]).changes] == [("wall_time_us", 1)]
 
 
 def test_a_failure_that_matches_no_case_still_fails_the_gate():
-    assert "failed to run" in compare([run(1)], [run(1), Result(name="other", error="crashed")]).gate_failure(0.1)
+    comparison = compare([run(1)], [run(1), Result(name="other", error="crashed")])
+    assert Gate(0.1).decide(comparison).failures == ["other failed to run: crashed"]

@@ -55,14 +55,22 @@ def test_a_lasting_slowdown_fails_until_it_is_accepted(cli):
     assert "left out 1" in output.err
     cli("history --check --since 0808")
     cli("history --check --case steady")
-    cli("history --check --case absent", status=1)
+    cli("history --check --case absent", status=3)
 
 
 @pytest.mark.parametrize(
     ("times_us", "status"),
     [
         ([110] * 9 + [100] * 9, 0),
-        ([100] * 17 + [130], 0),
+        ([100] * 17 + [130], 3),
+        ([100] * 17 + [1000], 1),
+        ([100] * 9 + [130] + [100] * 8, 0),
+        ([100] * 9 + [130] * 8 + [100], 0),
+        ([100] * 3 + [1000] * 2, 1),
+        ([1000] * 2 + [100] * 2 + [300], 1),
+        ([100, 1000, 100], 0),
+        ([100 + step / 4 for step in range(50)], 1),
+        ([100], 0),
         ([100] * 16 + [130] * 2, 1),
         ([100] * 8 + [120] * 6 + [100] * 8, 0),
     ],
@@ -73,13 +81,13 @@ def test_check_needs_a_present_and_repeated_slowdown(cli, times_us, status):
 
 
 @pytest.mark.parametrize(
-    ("fields", "cause"), [({"error": "crashed"}, "crashed"), ({"metrics": {"a": 1}}, "uncommitted")]
+    ("fields", "cause", "status"), [({"error": "crashed"}, "crashed", 1), ({"metrics": {"a": 1}}, "uncommitted", 3)]
 )
-def test_check_fails_if_the_newest_run_could_not_be_judged(cli, fields, cause):
+def test_check_fails_if_the_newest_run_could_not_be_judged(cli, fields, cause, status):
     store([100] * 8)
     environment = Environment(git_commit="f" * 40, git_dirty="metrics" in fields, time="2027-02-01T00:00:00+00:00")
     add_to_store(".kbench", [Result(name="case", environment=environment, **fields)])
-    assert cause in cli("history --check", status=1).err
+    assert cause in cli("history --check", status=status).err
 
 
 def test_commits_are_in_gits_order_however_they_were_measured(cli, repository):

@@ -166,6 +166,45 @@ def test_runs_of_changed_code_never_join_older_ones(cli, scripted):
     assert scripted["runs"] == 3
 
 
+def test_old_figures_are_never_logged_as_a_new_experiment(cli, scripted):
+    write_sweep([1])
+    cli("sweep s.toml -o mine --append-to log --experiment first")
+    Path("m.py").write_text(f"{MODEL}# edited")
+    assert "other code" in cli("sweep s.toml -o mine --append-to log --experiment second", status=2).err
+    assert "second" not in Path("log/output_1.md").read_text()
+    assert "other code" in cli("sweep s.toml -o mine").err
+
+
+@pytest.mark.parametrize("name", ["kernel.cu", "untracked.py"])
+def test_any_source_file_counts_as_code(cli, scripted, repository, name):
+    repository.commit({"kernel.cu": "// first"})
+    write_sweep([1])
+    cli("sweep s.toml -o mine")
+    Path(name).write_text("// second")
+    cli("sweep s.toml -o mine --append-to log", status=2)
+
+
+def test_an_index_error_in_a_slot_is_not_taken_for_the_end_of_the_work(tmp_path):
+    jobs = Sweep([Point(("model", "mlp"), {})], repeats=1).jobs()
+    with open_folder(Path("s"), tmp_path, jobs) as folder, pytest.raises(IndexError):
+        run_sweep(jobs, [Stage([lambda *_: [][0]])], folder, 1)
+
+
+@pytest.mark.parametrize(
+    ("line", "keeps_to_cpu"),
+    [
+        ("nbit-cpu", True),
+        ("nbit-device --use_cpu", True),
+        ("model mlp --device=cpu", True),
+        ("model nbit_cpu.py:make", False),
+        ("model mlp --device cpu --device cuda", False),
+    ],
+)
+def test_a_cases_device_comes_from_its_parsed_options(tmp_path, line, keeps_to_cpu):
+    (tmp_path / "c.txt").write_text(line)
+    assert read_sweep(tmp_path / "c.txt", command_line).points[0].keeps_to_cpu == keeps_to_cpu
+
+
 def test_points_that_give_the_same_parameters_stay_apart(cli, scripted):
     Path("c.txt").write_text("model old/m.py:make\nmodel new/m.py:make")
     cli("sweep c.txt -o out")
