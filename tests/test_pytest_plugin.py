@@ -14,15 +14,12 @@ pytest.importorskip("pytest_benchmark")
 
 SUITE = """
 import os
-import kbench.timing.tally
-from kbench.timing.devices.cpu import Cpu
-from kbench.timing.selftest import spin_kernel, spin_on_host
+from kbench.timing.spins import operator_spin, spin_in_python
 
-kbench.timing.tally._ABOVE_WALL_MARGIN = float("inf")  # the machine may be busy
-spin = spin_kernel(Cpu())
+spin = operator_spin()
 
 def work(kernel_us):
-    spin_on_host(4000)
+    spin_in_python(4000)
     spin(kernel_us)
     return "done"
 

@@ -38,7 +38,7 @@ def history_text(histories: Sequence[Series], markdown: bool = False) -> str:
     if len(histories) > len(shown):
         lines.append(f"The table has {len(shown)} of {len(histories):,} series: choose with --case.")
     sections = [table(rows, markdown, text_columns=("metric", "trend"))]
-    if len({series.label for series in histories}) == 1:
+    if len({series.key for series in histories}) == 1:
         sections.append(_commit_table(histories, markdown))
     return "\n\n".join([*sections, paragraph((plain(line, markdown) for line in lines), markdown)])
 
