@@ -15,6 +15,7 @@ from kbench.timing.inputs import InputBackups
 from kbench.timing.native.survey import survey
 from kbench.timing.native.watch import NativeWork
 from kbench.timing.state import paused_gc
+from kbench.timing.turns import give_way
 from kbench.units import bytes_text
 
 LONG_CALL_US = 500_000  # such a call is made as few times as can be
@@ -79,9 +80,10 @@ class Runner:
 
     def lead_in(self, first: int) -> None:
         """Make the calls that precede call `first`, so that it finds the caches as steady rotation leaves them."""
+        wake_up_us = self.device.wake_up_us + give_way()
         if self.call_us < _NO_LEAD_IN_FROM_US:
             refill_calls = min(len(self.case.inputs), _REFILL_CACHE_US / self.call_us)
-            wake_up_calls = min(self.device.wake_up_us / self.call_us, _MOST_WAKE_UP_CALLS)
+            wake_up_calls = min(wake_up_us / self.call_us, _MOST_WAKE_UP_CALLS)
             count = math.ceil(max(refill_calls, wake_up_calls))
             self.warm(first - count, count)
 

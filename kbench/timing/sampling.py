@@ -4,8 +4,10 @@ import math
 import sys
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from kbench.results.statistics import MIN_SAMPLES_FOR_INTERVAL
+from kbench.timing import turns as ab_turns
 from kbench.timing.calibration import Calibration
 from kbench.timing.devices.device import Device
 from kbench.timing.native.watch import NativeWork
@@ -49,11 +51,19 @@ class Sampler:
         self._device = device
         self._settings = settings
         self._block_size = {runner: _block_size(runner) for runner in runners}
+        self._has_fixed_turns = ab_turns.fixes_turns(max(runner.call_us for runner in runners), settings.iters)
+        if self._has_fixed_turns:
+            self._settings = replace(settings, iters=None)
+            for runner in runners:
+                runner.warm(0, self._block_size[runner])  # both sides need a sound time per call, for like blocks
+                self._block_size[runner] = ab_turns.block_size(_block_size(runner))
+                self.tallies[runner].short_blocks = ab_turns.PROFILED_BLOCKS
         self._budget_s = settings.budget_ms / 1e3 * len(runners)
         self._native_names = NativeWork.joined(runner.native_work for runner in runners).event_names
         self._calibration: Calibration | None = None
         self._captures_at_last_wall_turn = -1
 
+    @ab_turns.sampling_in_turns()
     def run(self) -> None:
         if self._settings.profile and self._device.runs_kernels_on_host:
             self._calibration = Calibration(self._device, with_native_calls=bool(self._native_names))
@@ -86,6 +96,10 @@ class Sampler:
     def _reason_to_stop(self, next_end_s: float, budget_s: float) -> str:
         """Empty if there is none. `next_end_s` is the time that will have gone after one more step."""
         counts = {runner: self._sample_count(runner) for runner in self.tallies}
+        if self._has_fixed_turns:
+            blocks = ab_turns.PROFILED_BLOCKS if self.captures else ab_turns.WALL_BLOCKS
+            is_done = all(count >= blocks * self._block_size[runner] for runner, count in counts.items())
+            return "fixed turns" if is_done else ""
         if self._settings.iters:
             return "fixed count" if min(counts.values()) >= self._settings.iters else ""
         if min(counts.values()) < MIN_SAMPLES_FOR_INTERVAL:
@@ -156,7 +170,8 @@ class Sampler:
     def _alternating_turn(self) -> None:
         """Wall and kernel times alternate, so that a noisy neighbour slows both alike."""
         assert self._calibration
-        self._wall_turn()
+        for _ in range(ab_turns.WALL_BLOCKS // ab_turns.PROFILED_BLOCKS if self._has_fixed_turns else 1):
+            self._wall_turn()
         blocks = []
         for runner in filter(self._is_still_profiled, self.tallies):
             tally = self.tallies[runner]

@@ -2,7 +2,7 @@
 
 import re
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,18 +10,16 @@ from typing import Any
 from kbench.errors import KbenchError
 from kbench.export.spreadsheet import csv_table
 from kbench.files import write_whole
-from kbench.results.cases import by_case, environment_of
-from kbench.results.metrics import metric_text, table_metrics
+from kbench.results.metrics import metric_text
 from kbench.results.result import Result
-from kbench.runs.sweep_file import Job, Point, Sweep
 from kbench.tables import plain, table
 from kbench.units import with_deviation
 
-_TELLING_PARAMS = ("backend", "copies")  # one command can give several results
+_LONGEST_FILE_STEM = 200
 
 
 @dataclass
-class Row:
+class SweepRow:
     """The runs of one case on one kind of hardware."""
 
     coordinates: dict[str, Any]
@@ -51,25 +49,7 @@ class Row:
         )
 
 
-def summarise(sweep: Sweep, results_of: Mapping[Job, Sequence[Result]]) -> list[Row]:
-    at_point: dict[Point, list[Result]] = {}
-    for job, results in results_of.items():
-        at_point.setdefault(job.point, []).extend(results)
-    everything = [result for results in at_point.values() for result in results]
-    has_named = any(name in result.metrics for result in everything for name in sweep.metrics)
-    metrics = sweep.metrics if has_named else table_metrics([result.metrics for result in everything])
-    names_device = len({environment_of(result).device_name for result in everything if not result.error}) > 1
-    rows = []
-    for point, results in at_point.items():
-        for key, runs in by_case(results).items():
-            own = {name: runs[0].params[name] for name in _TELLING_PARAMS if name in runs[0].params}
-            rows.append(
-                Row({**point.coordinates, **own, **({"hardware": key.hardware} if names_device else {})}, runs, metrics)
-            )
-    return rows
-
-
-def as_text(rows: Sequence[Row], markdown: bool) -> str:
+def as_text(rows: Sequence[SweepRow], markdown: bool) -> str:
     keys = list(dict.fromkeys(key for row in rows for key in row.coordinates))
     cells = [
         {
@@ -84,7 +64,7 @@ def as_text(rows: Sequence[Row], markdown: bool) -> str:
     return table(cells, markdown, text_columns=("warnings", "failed"))
 
 
-def as_csv(rows: Sequence[Row]) -> str:
+def as_csv(rows: Sequence[SweepRow]) -> str:
     keys = list(dict.fromkeys(key for row in rows for key in row.coordinates))
     cells = []
     for row in rows:
@@ -95,12 +75,9 @@ def as_csv(rows: Sequence[Row]) -> str:
     return csv_table(cells).removesuffix("\n")
 
 
-def append_experiment(folder: Path, experiment: str, rows: Sequence[Row]) -> None:
+def append_experiment(folder: Path, experiment: str, rows: Sequence[SweepRow]) -> None:
     """Each case has a Markdown file, whose table gets a row for this experiment."""
-    stems = [
-        "_".join(["output", *(re.sub(r"[^\w.-]+", "-", str(value)) for value in row.coordinates.values())])[:200]
-        for row in rows
-    ]
+    stems = list(map(_file_stem, rows))
     if len(set(stems)) < len(stems):
         raise KbenchError("--append-to: two cases would share a file name")
     for stem, row in zip(stems, rows, strict=True):
@@ -113,6 +90,11 @@ def append_experiment(folder: Path, experiment: str, rows: Sequence[Row]) -> Non
         if not re.search(re.escape(heading) + r"(\|.*\n)*\Z", text):
             text += ("\n" if text else "") + heading
         write_whole(path, (text + _markdown_row([experiment, *map(row.cell, row.metrics)])).encode())
+
+
+def _file_stem(row: SweepRow) -> str:
+    words = [re.sub(r"[^\w.-]+", "-", str(value)) for value in row.coordinates.values()]
+    return "_".join(["output", *words])[:_LONGEST_FILE_STEM]
 
 
 def _markdown_row(cells: Sequence[str]) -> str:
