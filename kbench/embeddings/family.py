@@ -67,7 +67,7 @@ class BackendLineup(Lineup):
             raise
         except Exception as error:
             raise CandidateError(f"it failed: {describe(error)}") from error
-        return {"fn": kernel, "inputs": inputs, "bytes": self.job.workload.fbgemm_bytes}
+        return {"fn": kernel, "inputs": inputs, "bytes": self.job.workload.fbgemm_bytes, "may_overwrite_inputs": False}
 
     def measure(self, cases: Sequence[Case]) -> Sequence[Timed]:
         with scripts(self.job, copies=1):

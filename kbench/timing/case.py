@@ -22,6 +22,7 @@ class Case:
     flops: float | None = None
     params: Params = field(default_factory=dict)
     description: str = ""
+    may_overwrite_inputs: bool = True  # False spares the copies that would find out
 
     def __post_init__(self) -> None:
         if not callable(self.fn):

@@ -15,9 +15,11 @@ import torch
 from kbench.errors import BadInputError
 from kbench.timing.case import Case
 from kbench.timing.devices.choose import DEVICE_CLASSES
-from kbench.timing.inputs import InputBackups, InputProbe
+from kbench.timing.inputs import InputBackups, InputProbe, arrays_in
 from kbench.timing.state import zeroed_allocations
 from kbench.torch_private import leaves_of, tensors_in
+
+_PROBING_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ def first_call(case: Case) -> FirstCall:
     _refuse_untimed_devices(case, given)
     if case.setup:
         case.setup()
-    probe = InputProbe(case.inputs[0])
+    probe = InputProbe(case.inputs[0] if case.may_overwrite_inputs else ())
     _wait_for_gpu()
     start_s = time.perf_counter()
     output = case.fn(*case.inputs[0])
@@ -46,8 +48,26 @@ def first_call(case: Case) -> FirstCall:
     has_real_tensors = any(not tensor.is_meta for tensor in used + held)
     _refuse_untimed_devices(case, used + [tensor for tensor in held if not (tensor.is_meta and has_real_tensors)])
     finite = finite_outputs(output)
-    overwritten = probe.restore_overwritten()
+    overwritten = set(probe.restore_overwritten())
+    if case.may_overwrite_inputs:
+        overwritten |= _overwritten_in_other_inputs(case, time_ms)
     return FirstCall(time_ms, finite, InputBackups(case.inputs, overwritten) if overwritten else None)
+
+
+def _overwritten_in_other_inputs(case: Case, first_call_ms: float) -> set[int]:
+    """The first input may come out unchanged by chance, as when it is already sorted."""
+    places: set[int] = set()
+    deadline_s = time.perf_counter() + _PROBING_S
+    for arguments in case.inputs[1:] if first_call_ms / 1e3 < _PROBING_S else ():
+        if time.perf_counter() > deadline_s:
+            break
+        if arrays_in(arguments):
+            if case.setup:
+                case.setup()
+            probe = InputProbe(arguments)
+            case.fn(*arguments)
+            places.update(probe.restore_overwritten())
+    return places
 
 
 def is_still_finite(case: Case, first: FirstCall, last_finite_outputs: set[int] | None) -> bool:

@@ -1,6 +1,7 @@
 """Puts back the inputs that a call overwrites, so that every call computes the same thing."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ import torch
 
 from kbench.timing.case import Arguments
 from kbench.torch_private import leaves_of, write_count
+
+_DEEPEST_OBJECT = 3
 
 
 class _TensorBackup:
@@ -52,10 +55,10 @@ class InputProbe:
     """Finds out which of its arguments one call overwrites. Its copies are on the host, where there is room."""
 
     def __init__(self, arguments: Arguments) -> None:
-        self._backups = [_backup_of(leaf, on_host=True) for leaf in leaves_of(arguments)]
+        self._backups = [_backup_of(leaf, on_host=True) for leaf in arrays_in(arguments)]
 
     def restore_overwritten(self) -> list[int]:
-        """Returns their places among the leaves of the arguments."""
+        """Returns their places among the arrays in the arguments."""
         overwritten = {
             place: backup for place, backup in enumerate(self._backups) if backup and backup.is_overwritten()
         }
@@ -67,11 +70,11 @@ class InputProbe:
 class InputBackups:
     """Copies of what stands at `places` in each argument tuple."""
 
-    def __init__(self, inputs: Sequence[Arguments], places: Sequence[int]) -> None:
+    def __init__(self, inputs: Sequence[Arguments], places: Collection[int]) -> None:
         shared: dict[int, Any] = {}  # a buffer that is in every tuple is copied once
         self._backups = []
         for arguments in inputs:
-            leaves = [leaf for place, leaf in enumerate(leaves_of(arguments)) if place in places]
+            leaves = [leaf for place, leaf in enumerate(arrays_in(arguments)) if place in places]
             shared |= {id(leaf): _backup_of(leaf, on_host=False) for leaf in leaves if id(leaf) not in shared}
             self._backups.append([shared[id(leaf)] for leaf in leaves if shared[id(leaf)]])
 
@@ -80,10 +83,34 @@ class InputBackups:
             backup.restore()
 
 
+def arrays_in(value: Any, depth: int = _DEEPEST_OBJECT) -> list[torch.Tensor | np.ndarray]:
+    """The tensors and arrays in `value`'s containers, and in the attributes of its plain objects."""
+    found = []
+    for leaf in leaves_of(value):
+        if isinstance(leaf, torch.Tensor | np.ndarray):
+            found.append(leaf)
+        elif depth and not callable(leaf) and not isinstance(leaf, ModuleType):  # a model is callable
+            slots = [getattr(leaf, name, None) for name in getattr(type(leaf), "__slots__", ())]
+            found += arrays_in([*getattr(leaf, "__dict__", {}).values(), *slots], depth - 1)
+    return found
+
+
+def are_alike(inputs: Sequence[Arguments]) -> bool:
+    """Whether all argument tuples have the same shapes, types and plain values, and so ask for the same work."""
+
+    def signature(arguments: Arguments) -> list[Any]:
+        plain = [leaf for leaf in leaves_of(arguments) if isinstance(leaf, int | float | str)]
+        arrays = [array for array in arrays_in(arguments) if not getattr(array, "is_nested", False)]
+        return plain + [(array.shape, array.dtype) for array in arrays]
+
+    first = signature(inputs[0])
+    return all(signature(arguments) == first for arguments in inputs[1:])
+
+
 def _backup_of(leaf: Any, on_host: bool) -> _TensorBackup | _ArrayBackup | None:
     if isinstance(leaf, torch.Tensor):
         return _TensorBackup(leaf, on_host)
-    return _ArrayBackup(leaf) if isinstance(leaf, np.ndarray) and leaf.flags.writeable else None
+    return _ArrayBackup(leaf) if leaf.flags.writeable else None
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

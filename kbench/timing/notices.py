@@ -20,8 +20,8 @@ NOT_FINITE = Notice(
 )
 
 
-def notices_on(reading: Reading, device: Device, settings: Settings) -> list[Notice]:
-    found = [_no_kernels(reading, device), drift(reading.headline_us, settings), _noise(reading, settings)]
+def notices_on(reading: Reading, device: Device, settings: Settings, period: int) -> list[Notice]:
+    found = [_no_kernels(reading, device), drift(reading.headline_us, settings, period), _noise(reading, settings)]
     if reading.kernel_us and device.has_streams:
         found += [_launch_bound(reading, settings), _above_wall(reading, settings)]
     return [notice for notice in found if notice]
@@ -43,10 +43,11 @@ def _no_kernels(reading: Reading, device: Device) -> Notice | None:
     return Notice("no_kernels", f"{which} {seen}, so there is wall time only")
 
 
-def drift(times_us: list[float], settings: Settings) -> Notice | None:
-    if len(times_us) < _DRIFT_LEAST_SAMPLES:
+def drift(times_us: list[float], settings: Settings, period: int = 1) -> Notice | None:
+    """Where inputs differ in size, only whole rotations of `period` calls can be compared."""
+    third = len(times_us) // 3 // period * period
+    if len(times_us) < _DRIFT_LEAST_SAMPLES or not third:
         return None
-    third = len(times_us) // 3
     early, late = times_us[:third], times_us[-third:]
     if not (clearly_above(early, late, _DRIFT_MARGIN) or clearly_above(late, early, _DRIFT_MARGIN)):
         return None

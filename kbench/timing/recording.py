@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from kbench.errors import BadInputError, KbenchError
 from kbench.timing import profiler
 from kbench.timing.devices.device import Device, LostRecordsError
@@ -89,10 +91,23 @@ def record(
     def find_calls(trace: Trace) -> dict[Runner, list[Call]]:
         if ignored_threads:
             trace.host_ranges = [event for event in trace.host_ranges if event.tid not in ignored_threads]
+        if device.runs_kernels_on_host:
+            _mark_python_functions(trace)
         return _calls_of_blocks(device, trace, blocks)
 
     with watching(native_work):
         return capture_whole(device, run_blocks, find_calls, way_out, in_detail, native_work.uses_other_threads)
+
+
+def _mark_python_functions(trace: Trace) -> None:
+    """An autograd.Function's event holds Python, so it is no kernel even when it holds no other event."""
+    names, classes = set[str](), torch.autograd.Function.__subclasses__()
+    for function in classes:  # the list grows as it is walked
+        names |= {function.__name__, f"{function.__name__}Backward"}
+        classes += function.__subclasses__()
+    for event in trace.host_ranges:
+        if event.name in names:
+            event.cat = ANNOTATION
 
 
 def _calls_of_blocks(device: Device, trace: Trace, blocks: Sequence[Block]) -> dict[Runner, list[Call]]:

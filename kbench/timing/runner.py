@@ -11,7 +11,7 @@ from kbench.errors import BadInputError
 from kbench.timing.case import Case
 from kbench.timing.devices.device import Device
 from kbench.timing.first_call import finite_outputs
-from kbench.timing.inputs import InputBackups
+from kbench.timing.inputs import InputBackups, are_alike
 from kbench.timing.native.survey import survey
 from kbench.timing.native.watch import NativeWork
 from kbench.timing.state import paused_gc
@@ -45,6 +45,8 @@ class Runner:
         self.native_work = NativeWork()
         self.call_us = 1.0  # elapsed for one call and its setup, as of the last warm()
         self.last_finite_outputs: set[int] | None = None  # of a long call on the first input
+        # Inputs that differ in size are timed in whole rotations, or the median would be that of the first few.
+        self.period = 1 if are_alike(case.inputs) else len(case.inputs)
         self._flush = flush
         self._backups = backups
 

@@ -62,6 +62,7 @@ class Sampler:
         self._native_names = NativeWork.joined(runner.native_work for runner in runners).event_names
         self._calibration: Calibration | None = None
         self._captures_at_last_wall_turn = -1
+        self._final_counts: dict[Runner, int] = {}  # once it is known how many samples each case is to have
 
     @ab_turns.sampling_in_turns()
     def run(self) -> None:
@@ -83,15 +84,28 @@ class Sampler:
     def _repeat(self, step: Callable[[], None], budget_s: float) -> None:
         start_s = time.monotonic()
         self.stopped_by = ""
+        self._final_counts = dict.fromkeys(self.tallies, self._settings.iters) if self._settings.iters else {}
         try:
             while not self.stopped_by:
                 step_start_s = time.monotonic()
                 step()
                 next_end_s = 2 * time.monotonic() - step_start_s - start_s
                 self.stopped_by = self._reason_to_stop(next_end_s, budget_s)
+            if not self._settings.iters:
+                self._finish_rotations(step)
         finally:
-            if time.monotonic() - start_s > budget_s / 2:
+            if time.monotonic() - start_s > budget_s / 2 or any(runner.period > 1 for runner in self.tallies):
                 _show_progress("")
+
+    def _finish_rotations(self, step: Callable[[], None]) -> None:
+        for runner in self.tallies:
+            self._final_counts[runner] = math.ceil(self._sample_count(runner) / runner.period) * runner.period
+        while left := sum(count - self._sample_count(runner) for runner, count in self._final_counts.items()):
+            _show_progress(f"{left:,} calls to go until every input has been timed equally often")
+            step()
+        for runner, tally in self.tallies.items():
+            if runner.period > 1 and len(tally.wall_us) >= runner.period:
+                del tally.wall_us[len(tally.wall_us) // runner.period * runner.period :]
 
     def _reason_to_stop(self, next_end_s: float, budget_s: float) -> str:
         """Empty if there is none. `next_end_s` is the time that will have gone after one more step."""
@@ -135,8 +149,8 @@ class Sampler:
         return is_profiled and runner.is_long and not self._settings.iters
 
     def _block(self, runner: Runner, first: int, size: int) -> list[Block]:
-        if self._settings.iters:
-            size = min(size, self._settings.iters - first)
+        if runner in self._final_counts:
+            size = min(size, self._final_counts[runner] - first)
         return [Block(runner, first, size)] if size > 0 else []
 
     def _wall_turn(self) -> None:

@@ -94,7 +94,9 @@ def _measure_on(device: Device, begun: Sequence[tuple[Case, FirstCall]], setting
         if is_still_finite(case, first, runner.last_finite_outputs):
             result = summarise(case, reading, warmup, own_method)
             result.metrics["first_call_ms"] = first.time_ms
-            result.warnings = notices.notices_on(reading, device, settings) + list(filter(None, shared_notices))
+            result.warnings = notices.notices_on(reading, device, settings, runner.period) + list(
+                filter(None, shared_notices)
+            )
         else:
             result = Result(name=case.name, params=case.params, description=case.description, method=own_method)
             result.error, result.warnings = notices.NOT_FINITE.message, [notices.NOT_FINITE]

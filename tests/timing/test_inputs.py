@@ -1,10 +1,13 @@
 """Calls that overwrite their inputs, leave the finite numbers, or use a device that cannot be timed."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 
 import kbench
+from kbench.timing.spins import operator_spin
 
 QUICK = {"warmup_ms": 1, "iters": 12, "device": "cpu"}
 
@@ -42,6 +45,27 @@ def test_every_call_sees_the_inputs_as_they_were_given(make, overwrite):
     kbench.measure_all({"a": call, "b": call}, inputs=[({"x": [value]},) for value in given], **QUICK)
     assert all(values in originals for values in seen)
     assert [value.tolist() for value in given] == originals
+
+
+def test_an_input_is_restored_although_the_first_comes_out_unchanged():
+    arrays = [np.array([1.0, 2.0]), np.array([2.0, 1.0])]
+    kbench.measure(np.ndarray.sort, inputs=[(array,) for array in arrays], **QUICK)
+    assert arrays[1].tolist() == [2, 1]
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_a_tensor_inside_an_object_is_restored(slots):
+    batch = dataclasses.make_dataclass("Batch", ["values"], slots=slots)(torch.ones(2))
+    kbench.measure(lambda given: given.values.add_(1), inputs=[(batch,)], **QUICK)
+    assert batch.values.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("profile", [True, False])
+def test_inputs_of_different_sizes_are_timed_equally_often(profile):
+    spin, inputs = operator_spin(), [(100,)] * 40 + [(1500,)] * 60
+    result = kbench.measure(spin, inputs=inputs, warmup_ms=1, budget_ms=1, profile=profile)
+    assert (result.metrics["calls"] % 100, len(result.samples["wall_time_us"]) % 100) == (0, 0)
+    assert result.time_us > 1000 and "drift" not in [notice.code for notice in result.warnings]
 
 
 def test_restoring_is_not_a_kernel():

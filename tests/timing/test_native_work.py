@@ -3,7 +3,9 @@
 import ctypes
 import functools
 import hashlib
+import itertools
 import json
+import math
 import operator
 import subprocess
 import sys
@@ -15,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numba
 import numpy as np
 import pytest
+import scipy.linalg
 import torch
 
 import kbench
@@ -53,6 +56,12 @@ def assign(array):
         (lambda: operator.matmul(ARRAY, ARRAY), {"numpy::matmul": 1}),
         (lambda: list(map(np.sin, HOLDER.arrays)), {"numpy::sin": 1}),
         (lambda: sum(HOLDER.arrays), {"numpy::sum": 1}),
+        (lambda: functools.reduce(np.add, HOLDER.arrays), {"numpy::add": 1}),
+        (lambda: functools.reduce(operator.add, HOLDER.arrays), {"native: reduce()": 1}),
+        (lambda: math.prod(HOLDER.arrays), {"numpy::prod": 1}),
+        (lambda: list(itertools.accumulate(HOLDER.arrays)), {"native: accumulate()": 1}),
+        (lambda: list(itertools.starmap(np.add, [HOLDER.arrays])), {"numpy::add": 1}),
+        (lambda: scipy.linalg.blas.dgemm(1.0, ARRAY, ARRAY), {"f2py::dgemm": 1}),
         (lambda: LIBC.strlen(b"x" * 100_000), {"ctypes::strlen": 1}),
         (lambda: hashlib.sha256(ARRAY), {"hashlib::openssl_sha256": 1}),
         (lambda: TENSOR.sin() @ TENSOR.cos(), {"aten::sin": 1, "aten::cos": 1, "aten::matmul": 1}),
@@ -74,6 +83,8 @@ def test_native_work_has_a_row(fn, expected):
         lambda: -1 in HOLDER.numbers,
         lambda: HOLDER.text + HOLDER.text,
         lambda: [0] * len(HOLDER.text),
+        lambda: sum(number for number in HOLDER.numbers),
+        lambda: [number for number in map(abs, HOLDER.numbers)],  # noqa: C416
         lambda: json.dumps(HOLDER.numbers),
     ],
 )
@@ -81,6 +92,40 @@ def test_python_sleeping_and_waiting_are_overhead(fn):
     result = kbench.measure(fn, bytes=8000, **QUICK)
     assert (result.kernel_time_us, result.bandwidth_gb_s, result.kernels) == (None, None, [])
     assert result.wall_time_us > 0 and result.warnings[0].code == "no_kernels"
+
+
+def unpacked(spin):
+    first, second = map(spin, (1000, 1000))
+    return first, second
+
+
+@pytest.mark.parametrize(
+    "run_twice",
+    [unpacked, lambda spin: [*map(spin, (1000, 1000))], lambda spin: [[done] for done in map(spin, (1000, 1000))]],
+)
+def test_native_steps_of_a_lazy_iterator_count(run_twice):
+    spin = numba_spin()
+    assert 1800 < kbench.measure(lambda: (run_twice(spin), spin_in_python(5000)), **QUICK).kernel_time_us < 5000
+
+
+def test_a_sum_over_a_generator_counts_its_additions():
+    assert set(rows(lambda: sum(2 * array for array in HOLDER.arrays * 2))) == {"native: sum()", "numpy: a * b"}
+    assert set(rows(lambda: sum(2 * tensor for tensor in [TENSOR] * 4))) >= {"aten::add", "aten::mul"}
+
+
+def test_an_autograd_function_that_only_runs_python_is_overhead():
+    class StraightThrough(torch.autograd.Function):
+        @staticmethod
+        def forward(context, tensor):
+            return tensor.sign()
+
+        @staticmethod
+        def backward(context, gradient):
+            spin_in_python(5000)
+            return gradient
+
+    leaf = torch.ones(8, requires_grad=True)
+    assert kbench.measure(lambda: StraightThrough.apply(leaf).sum().backward(), **QUICK).kernel_time_us < 2500
 
 
 def leaf_event(duration_us):

@@ -2,12 +2,16 @@
 
 import ctypes
 import functools
+import gc
+import itertools
+import math
 import re
 import sys
 from types import (
     BuiltinFunctionType,
     FrameType,
     FunctionType,
+    GeneratorType,
     MethodDescriptorType,
     MethodType,
     MethodWrapperType,
@@ -19,7 +23,7 @@ import numpy as np
 
 from kbench.torch_private import unrecorded_operator_name
 
-PYTHON, TORCH = "python", "torch"
+PYTHON, TORCH, UNKNOWN_LIBRARY = "python", "torch", "native"
 
 # The standard library counts as the interpreter, but for these.
 _STANDARD_KERNELS = frozenset(
@@ -27,8 +31,14 @@ _STANDARD_KERNELS = frozenset(
 )
 _TORCH_UNRECORDED = "torch._C._aoti"  # runs kernels that were compiled ahead of time
 _INDUCTOR_KERNEL = re.compile(r"c[a-z0-9]{40,}\.kernel")  # the module of one that torch.compile built
-_ACTS_ON_ARGUMENT = {abs, divmod, pow, round, sum}
-_CONSUMES_ARGUMENT = {list, tuple}
+_HEAP_TYPE_FLAG = 1 << 9
+_FORTRAN_TYPE_NAME = "fortran"  # f2py's routines, such as SciPy's BLAS
+
+# Built-ins that leave their work to their argument, as in abs(array), sum(arrays) or list(map(kernel, arrays)).
+_FOLDS = {sum, math.prod}
+_HANDS_ON = {*_FOLDS, abs, divmod, pow, round, next, functools.reduce}
+_COLLECTIONS = {list, tuple}
+_LAZY_MAPS = {map, itertools.starmap, itertools.accumulate}
 _ANY_C_FUNCTION = ctypes.CFUNCTYPE(None).__base__
 _NUMPY_DISPATCHER = type(np.dot)
 
@@ -44,6 +54,8 @@ def native_callee(callee: Any, first_argument: Any, caller: FrameType) -> Callee
     kind = type(callee)
     if kind is FunctionType:
         return None
+    if not callable(callee):  # the call is about to raise
+        return None
     if operator := unrecorded_operator_name(callee, caller):
         return Callee(operator, includes_python=True)
     if kind is MethodType:
@@ -54,6 +66,8 @@ def native_callee(callee: Any, first_argument: Any, caller: FrameType) -> Callee
         return _function(callee, first_argument, caller)
     if kind is MethodDescriptorType or kind is WrapperDescriptorType:
         return _method(callee.__objclass__, first_argument, callee.__name__)
+    if kind.__name__ == _FORTRAN_TYPE_NAME:
+        return _named("f2py", getattr(callee, "__name__", "routine").rpartition(" ")[2])
     if isinstance(kind.__call__, FunctionType):
         return None
     if isinstance(callee, type):
@@ -63,8 +77,8 @@ def native_callee(callee: Any, first_argument: Any, caller: FrameType) -> Callee
     if kind is _NUMPY_DISPATCHER:  # it asks a line of Python for the arguments' types, then runs what it wraps
         wrapped = native_callee(callee.__wrapped__, first_argument, caller)
         return wrapped and wrapped._replace(includes_python=True)
-    module = kind.__module__ if "cython" not in kind.__name__ else callee.__module__
-    return _named(library_of(module), getattr(callee, "__name__", kind.__name__))
+    library = library_of(callee.__module__) if "cython" in kind.__name__ else library_of_class(kind)
+    return _named(library, getattr(callee, "__name__", kind.__name__))
 
 
 @functools.cache
@@ -79,6 +93,19 @@ def library_of(module: object) -> str:
     return package.lstrip("_")
 
 
+def library_of_class(kind: type) -> str:
+    """An extension's class that names no module, as Rust's often do, claims to be a built-in."""
+    is_disguised = kind.__module__ == "builtins" and kind.__flags__ & _HEAP_TYPE_FLAG
+    return library_of(None if is_disguised else kind.__module__)
+
+
+def starts_lazy_work(callee: Any, first_argument: Any, caller: FrameType) -> bool:
+    """Whether this call makes an iterator, such as map(kernel, arrays), whose steps are native work."""
+    if type(callee) is not type or callee not in _LAZY_MAPS:
+        return False
+    return _holds_arrays(first_argument) or _is_native_function(first_argument, caller)
+
+
 @functools.cache
 def _named(library: str, name: str, is_certain: bool = True) -> Callee | None:
     if library in (PYTHON, TORCH):
@@ -91,7 +118,7 @@ def _function(callee: Any, first_argument: Any, caller: FrameType) -> Callee | N
     if not module and callee.__self__ is not None:
         owner = callee.__self__
         return _method(_defining_class(owner, callee.__name__), owner, callee.__name__)
-    if module == "_operator" or (module == "builtins" and callee in _ACTS_ON_ARGUMENT):
+    if module == "_operator" or callee in _HANDS_ON:
         return _handed_on(callee, first_argument, caller)
     if callee.__name__ == "kernel" and _INDUCTOR_KERNEL.fullmatch(module or ""):
         variable = next((name for name, value in caller.f_globals.items() if value is callee), "kernel")
@@ -108,21 +135,46 @@ def _defining_class(owner: Any, method: str) -> type:
 
 def _method(owner_class: type, owner: Any, method: str) -> Callee | None:
     prefix = owner.__name__ if isinstance(owner, np.ufunc) else owner_class.__name__
-    return _named(library_of(owner_class.__module__), f"{prefix}.{method}")
+    return _named(library_of_class(owner_class), f"{prefix}.{method}")
 
 
 def _constructor(callee: type, first_argument: Any, caller: FrameType) -> Callee | None:
-    if callee in _CONSUMES_ARGUMENT:
-        return _handed_on(callee, first_argument, caller) if type(first_argument) is map else None
+    if callee in _COLLECTIONS:
+        return _lazy_steps(first_argument, caller)
     is_python = any(isinstance(getattr(callee, step), FunctionType) for step in ("__new__", "__init__"))
     return None if is_python else _named(library_of(callee.__module__), callee.__name__, is_certain=False)
 
 
 def _handed_on(builtin: Any, argument: Any, caller: FrameType) -> Callee | None:
-    """A built-in that leaves its work to its argument, as in abs(array), sum(arrays) or list(map(kernel, arrays))."""
-    if type(argument) is map:
-        mapped = argument.__reduce__()[1][0]
-        return native_callee(mapped, None, caller)
-    if builtin is sum and type(argument) in (list, tuple) and argument:
-        argument = argument[0]
-    return _named("numpy", builtin.__name__, is_certain=False) if isinstance(argument, np.ndarray) else None
+    if builtin is functools.reduce:
+        is_operator = getattr(argument, "__module__", None) == "_operator"
+        return _possibly_native(builtin) if is_operator else native_callee(argument, None, caller)
+    if isinstance(argument, np.ndarray) or (builtin in _FOLDS and _holds_arrays(argument)):
+        return _named("numpy", builtin.__name__, is_certain=False)
+    if steps := _lazy_steps(argument, caller):
+        return steps
+    return _possibly_native(builtin) if builtin in _FOLDS and type(argument) in (GeneratorType, map) else None
+
+
+def _lazy_steps(iterator: Any, caller: FrameType) -> Callee | None:
+    if type(iterator) not in _LAZY_MAPS:
+        return None
+    functions = [part for part in gc.get_referents(iterator) if callable(part) and not isinstance(part, type)]
+    if functions:
+        return native_callee(functions[0], None, caller)
+    # accumulate adds by default, and shows no more of its items than the list that it walks.
+    sources = gc.get_referents(*gc.get_referents(iterator))
+    return _possibly_native(type(iterator)) if any(map(_holds_arrays, sources)) else None
+
+
+def _possibly_native(builtin: Any) -> Callee:
+    """Not named like an operator, so it gives way to any torch operators that turn out to be inside it."""
+    return Callee(f"{UNKNOWN_LIBRARY}: {builtin.__name__}()", is_certain=False)
+
+
+def _holds_arrays(value: Any) -> bool:
+    return type(value) in _COLLECTIONS and bool(value) and isinstance(value[0], np.ndarray)
+
+
+def _is_native_function(value: Any, caller: FrameType) -> bool:
+    return callable(value) and native_callee(value, None, caller) is not None

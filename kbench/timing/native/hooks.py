@@ -28,7 +28,7 @@ class Sites:
 
     code: CodeType
     calls: set[int] = field(default_factory=set)
-    operators: dict[int, int] = field(default_factory=dict)  # with the offset that follows, where the span ends
+    operators: dict[int, tuple[int, ...]] = field(default_factory=dict)  # with the offsets at which each has ended
     is_callback: bool = False  # native code calls this function
 
 

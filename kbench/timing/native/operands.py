@@ -6,15 +6,14 @@ variables, without running any of the user's code.
 
 import dis
 import inspect
+import itertools
 from collections.abc import Sequence
 from types import CodeType, FrameType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 import torch
 
-from kbench.timing.native.callees import PYTHON, TORCH, library_of
-
-UNKNOWN_LIBRARY = "native"
+from kbench.timing.native.callees import PYTHON, TORCH, UNKNOWN_LIBRARY, library_of_class
 
 # How each operator is written, and how many values it takes from the stack.
 _FORMS = {
@@ -28,7 +27,12 @@ _FORMS = {
     "STORE_SUBSCR": ("a[i] = b", 2),
     "STORE_SLICE": ("a[i] = b", 3),
 }
-_OPCODES = {dis.opmap[name] for name in _FORMS if name in dis.opmap}
+# These take steps of an iterator, which are native work if it is one such as map(kernel, arrays).
+_ITERATIONS = ("FOR_ITER", "UNPACK_SEQUENCE", "LIST_EXTEND")
+ITERATION_LABEL = f"{UNKNOWN_LIBRARY}: next(a)"
+_OPCODES = {dis.opmap[name] for name in (*_FORMS, *_ITERATIONS) if name in dis.opmap}
+_FOR_ITER = dis.opmap["FOR_ITER"]
+_LOOP_EXIT_BYTES = (0, 2, 4)  # a loop that ends skips up to two instructions at its target
 _CACHE, _EXTENDED_ARG = dis.opmap["CACHE"], dis.opmap["EXTENDED_ARG"]
 _VARIABLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_NAME", "LOAD_GLOBAL")
 _LOOK_BACK = 60  # instructions; an operand that was loaded earlier stays unknown
@@ -36,20 +40,30 @@ _SEQUENCES = (list, tuple, str, bytes, set, dict)
 _UNKNOWN: Any = object()
 
 
-def operators_in(code: CodeType) -> dict[int, int]:
-    """By the offset of each operator, the offset of the instruction after it."""
-    opcodes = code.co_code[::2]
-    offsets = [2 * place for place, opcode in enumerate(opcodes) if opcode != _CACHE]
-    return {
-        offset: following
-        for offset, following in zip(offsets, offsets[1:], strict=False)  # noqa: RUF007
-        if opcodes[offset // 2] in _OPCODES
-    }
+def operators_in(code: CodeType) -> dict[int, tuple[int, ...]]:
+    """By the offset of each operator, the offsets of the instructions that can run next."""
+    bytecode = code.co_code
+    offsets = [offset for offset in range(0, len(bytecode), 2) if bytecode[offset] != _CACHE]
+    operators = {}
+    for offset, following in itertools.pairwise(offsets):
+        if bytecode[offset] == _FOR_ITER:
+            target = following + 2 * _argument(bytecode, offset)
+            operators[offset] = (following, *(target + skipped for skipped in _LOOP_EXIT_BYTES))
+        elif bytecode[offset] in _OPCODES:
+            operators[offset] = (following,)
+    return operators
+
+
+def _argument(bytecode: bytes, offset: int) -> int:
+    is_extended = offset > 0 and bytecode[offset - 2] == _EXTENDED_ARG
+    return bytecode[offset + 1] + (_argument(bytecode, offset - 2) << 8 if is_extended else 0)
 
 
 def operator_label(frame: FrameType, instructions: Sequence[dis.Instruction], offset: int) -> str | None:
     """A kernel name such as "numpy: a @ b", or None if the interpreter or torch does the work."""
     place = next(place for place, instruction in enumerate(instructions) if instruction.offset == offset)
+    if instructions[place].opname in _ITERATIONS:
+        return ITERATION_LABEL
     stack: list[Any] = []
     for instruction in instructions[max(0, place - _LOOK_BACK) : place]:
         _replay(instruction, stack, frame)
@@ -91,7 +105,7 @@ def _library_of_value(value: Any) -> str:
         return UNKNOWN_LIBRARY
     if isinstance(value, torch.Tensor):
         return TORCH
-    return PYTHON if isinstance(value, _SEQUENCES) else library_of(type(value).__module__)
+    return PYTHON if isinstance(value, _SEQUENCES) else library_of_class(type(value))
 
 
 def _replay(instruction: dis.Instruction, stack: list[Any], frame: FrameType) -> None:

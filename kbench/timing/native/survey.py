@@ -10,9 +10,9 @@ from time import perf_counter_ns, process_time_ns
 from types import CodeType, FrameType
 from typing import Any
 
-from kbench.timing.native.callees import Callee, native_callee
+from kbench.timing.native.callees import UNKNOWN_LIBRARY, Callee, native_callee, starts_lazy_work
 from kbench.timing.native.hooks import DISABLE, EVENTS, EXCEPTION_EVENTS, PYTHON_FRAME_EVENTS, Hooks, Running, Sites
-from kbench.timing.native.operands import UNKNOWN_LIBRARY, operator_label, operators_in
+from kbench.timing.native.operands import ITERATION_LABEL, operator_label, operators_in
 from kbench.timing.native.watch import NativeWork, Place
 
 _LOOKS_PER_SITE = 2000  # after that a bytecode runs at full speed, so a long loop does not slow the survey
@@ -52,7 +52,8 @@ class _Spans:
     @property
     def is_surely_slow(self) -> bool:
         """The test where duration is the only sign of native work."""
-        return self.is_slow and self.surely_slow_count > self.count / 2
+        # A call that calls Python back also has short spans at its two ends.
+        return self.is_slow and self.surely_slow_count > self.count / (3 if self.calls_python else 2)
 
     @property
     def is_waiting(self) -> bool:
@@ -90,7 +91,8 @@ class _Survey(Hooks):
     def __init__(self) -> None:
         super().__init__()
         self._sites: dict[int, Sites] = {}
-        self._operator_before: dict[Place, Place] = {}
+        self._operators_before: defaultdict[Place, list[Place]] = defaultdict(list)
+        self._has_lazy_work = False
         self._call_looks, self._operator_looks, self._frame_looks = Counter[Place](), Counter[Place](), Counter[int]()
         self._callees: defaultdict[Callee, _Spans] = defaultdict(_Spans)
         self._operators: defaultdict[Place, _Spans] = defaultdict(_Spans)
@@ -106,6 +108,7 @@ class _Survey(Hooks):
             return DISABLE
         native = native_callee(callee, first_argument, frame)
         if native is None:
+            self._has_lazy_work |= starts_lazy_work(callee, first_argument, frame)
             return None
         self._callees[native].places.add(place)
         return Running(_Stopwatch(self._callees[native]), code, offset, False, native.includes_python)
@@ -118,8 +121,8 @@ class _Survey(Hooks):
             if self._operator_looks[place] <= _LOOKS_PER_SITE:
                 stopwatch = _Stopwatch(self._operators[place], lambda: self._label(frame, place))
                 return Running(stopwatch, sites.code, offset, True)
-        before = self._operator_before.get(place)
-        return None if before and self._operator_looks[before] <= _LOOKS_PER_SITE else DISABLE
+        may_end_a_span = any(self._operator_looks[p] <= _LOOKS_PER_SITE for p in self._operators_before.get(place, ()))
+        return None if may_end_a_span else DISABLE
 
     def python_frame(self, code: CodeType, is_callback: bool) -> Any:
         sites = self._sites_of(code)
@@ -131,7 +134,9 @@ class _Survey(Hooks):
         key = id(code)
         if key not in self._sites:
             operators = operators_in(code)
-            self._operator_before |= {(key, end): (key, offset) for offset, end in operators.items()}
+            for offset, ends in operators.items():
+                for end in ends:
+                    self._operators_before[key, end].append((key, offset))
             self._sites[key] = Sites(code, operators=operators)
         return self._sites[key]
 
@@ -156,6 +161,8 @@ class _Survey(Hooks):
                 work.ignored_names.add(callee.name)
         for (key, offset), spans in self._operators.items():
             label = self._labels.get((key, offset)) or ""
+            if label == ITERATION_LABEL and not self._has_lazy_work:
+                continue
             is_slow = spans.is_surely_slow if label.startswith(UNKNOWN_LIBRARY) else spans.is_slow
             if label and is_slow and not spans.is_waiting:
                 followed.append(spans)

@@ -71,7 +71,9 @@ class _Watch(Hooks):
     def __init__(self, work: NativeWork) -> None:
         super().__init__()
         self._work = work
-        self._operator_ends = {(key, end) for key, sites in work.sites.items() for end in sites.operators.values()}
+        self._operator_ends = {
+            (key, end) for key, sites in work.sites.items() for ends in sites.operators.values() for end in ends
+        }
 
     def enter_call(self, frame: FrameType, offset: int, callee: Any, first_argument: Any) -> Any:
         code = frame.f_code
