@@ -21,7 +21,16 @@ python-triton-server := 3.12
 
 CORE_TESTS := tests/timing tests/embeddings tests/trace tests/results tests/compare tests/cli/test_embeddings.py tests/serving/test_real_gpu.py
 
-.PHONY: run test test-fbgemm test-3.15 test-gpu-machine servers lint gpu-check pins new-enough
+# For gpu-check: what a machine with torch, Triton, NumPy, SciPy, numba and pytest may still lack.
+GPU_WHEELS := click fastapi httptools msgspec nvidia-ml-py pillow platformdirs psutil pyyaml tabulate tqdm uvicorn uvloop
+GPU_PLATFORMS := manylinux_2_28_x86_64 manylinux_2_17_x86_64 manylinux2014_x86_64
+PIP ?= python3 -m pip
+WHEELS ?= .whl
+DEVICE ?= cuda
+OUT ?= gpu-check
+LIMIT_S ?= 570
+
+.PHONY: run test test-fbgemm test-3.15 test-gpu-machine servers lint gpu-wheels gpu-check gpu-rehearsal pins new-enough
 
 run: $(VENV)/.core
 	$(BIN)/python bench/embeddings.py nbit-device-with-spec --warmup_ms 50 --export-trace
@@ -47,13 +56,17 @@ lint: $(VENV)/.development
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-gpu-check: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-wheels:
+	rm -f $(WHEELS)/*.whl
+	$(PIP) download --quiet --only-binary :all: --python-version $(python-gpu-machine) --implementation cp \
+		$(GPU_PLATFORMS:%=--platform %) --constraint constraints.txt --dest $(WHEELS) $(GPU_WHEELS)
+	du -sh $(WHEELS)
+
 gpu-check:
-	@status=0; \
-	$(PYTHON) -m kbench doctor --device cuda || status=1; \
-	$(PYTHON) -m pytest -m gpu $(CORE_TESTS) || status=1; \
-	$(PYTHON) bench/peers/gpu.py || status=1; \
-	exit $$status
+	$(PYTHON) bench/peers/gpu_check.py --device $(DEVICE) --out $(OUT) --wheels $(WHEELS) --limit-s $(LIMIT_S)
+
+gpu-rehearsal: .venv-gpu-machine/.installed gpu-wheels
+	$(MAKE) gpu-check DEVICE=cpu PYTHON=$(<D)/bin/python
 
 pins: $(UV)
 	$(PIN) --python-version 3.14 pyproject.toml --extra all --group lint -o constraints.txt

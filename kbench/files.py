@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import platformdirs
+
 from kbench.errors import BadInputError, KbenchError
 
 PathLike = str | os.PathLike[str]
@@ -34,6 +36,11 @@ def check_writable(path: PathLike, option: str) -> None:
         probe.unlink()
     except OSError as error:
         raise BadInputError(f"{option}: cannot write {path}: {error.strerror}") from error
+
+
+def cache_root() -> Path:
+    """Where kbench keeps what it can make again."""
+    return Path(os.environ.get("KBENCH_CACHE_DIR") or platformdirs.user_cache_dir("kbench"))
 
 
 @contextlib.contextmanager

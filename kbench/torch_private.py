@@ -57,6 +57,12 @@ def recording_compiled_kernels() -> contextlib.AbstractContextManager[Any]:
     return config.patch({"cpp.enable_kernel_profile": True})
 
 
+def gpus_in_use() -> list[int]:
+    """Those on which this process has a context. Touching another would make one, and take its memory."""
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    return [index for index in range(count) if torch._C._cuda_hasPrimaryContext(index)]
+
+
 def spin_gpu(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 

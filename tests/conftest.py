@@ -14,6 +14,7 @@ import torch
 ROOT = Path(__file__).parent.parent
 
 os.environ.setdefault("KBENCH_CACHE_DIR", str(ROOT / ".kbench_cache"))
+os.environ.setdefault("KBENCH_TUNE", "0")  # or a GPU would spend seconds on each new table; tuning has its own tests
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
 

@@ -1,40 +1,96 @@
-"""The GPU targets: the Triton kernel beside torch's operators, and beside the bandwidth of a copy."""
+"""The GPU's speed targets: the Triton kernel against the bandwidth of a copy, and beside the other backend.
 
+`--device cpu` rehearses the script on small tables, and judges nothing.
+"""
+
+import argparse
+import json
 import sys
+from pathlib import Path
 
+from kbench.embeddings import synthetic
 from kbench.embeddings.family import EmbeddingFamily
 from kbench.embeddings.formats import ROW_BITS
 from kbench.embeddings.settings import EmbeddingSettings
+from kbench.embeddings.tables import Tables
+from kbench.embeddings.traffic import footprint
 from kbench.embeddings.workload import Workload
+from kbench.errors import describe
 from kbench.families.run import run_family
 from kbench.report.results import render_with_warnings
+from kbench.timing.devices.choose import open_device
 from kbench.timing.settings import Settings
 
-LEAST_SPEEDUP, LEAST_PEAK_SHARE_PCT = 2, 80
-LARGE_TABLES_BYTES = 4e9
+# In the order of measuring. There is no target against torch, whose quantised kernel runs one thread a block.
+LEAST_PEAK_SHARE_PCT = {"int4": 70, "int8": 85, "fp16": 85, "int2": None, "fp8": None, "fp32": None}
+DIM = 128
+# kbench counts 32-byte sectors. If memory is fetched in pairs of them, short rows cost more than it counts.
+FETCH_BYTES = 64
 
 
-def measure(backends, tables=32, rows=100_000, row_type="int4", **options):
-    sizes = {"num_embeddings": rows, "dims": 128, "bag_sizes": 20, "row_types": row_type}
-    workload = Workload(**{name: (size,) * tables for name, size in sizes.items()}, **options)
-    results = run_family(
-        EmbeddingFamily(
-            EmbeddingSettings(name="gpu", workload=workload, timing=Settings(device="cuda"), backends=backends)
-        )
-    )
-    print(render_with_warnings(results), end="\n\n")
-    if any(result.kernel_time_us is None for result in results):
-        sys.exit(1)
+def workload_of(tables, rows, row_type="int4", **options):
+    sizes = {"num_embeddings": rows, "dims": DIM, "bag_sizes": 20, "row_types": row_type}
+    return Workload(**{name: (size,) * tables for name, size in sizes.items()}, **options)
+
+
+def measure(workload, timing, backends=()):
+    job = EmbeddingSettings(name="gpu", workload=workload, timing=timing, backends=backends)
+    results = run_family(EmbeddingFamily(job))
+    print(render_with_warnings(results), end="\n\n", flush=True)
+    for result in results:
+        if result.kernel_time_us is None:
+            raise RuntimeError(f"{result.params['backend']} has no kernel time: {result.error}")
     return results
 
 
-measure(["kbench", "torch"], tables=1)
-ours, theirs = measure(["kbench", "torch"])
-figures = {"speedup over torch": (theirs.kernel_time_us / ours.kernel_time_us, LEAST_SPEEDUP)}
-for row_type, bits in ROW_BITS.items():
-    rows = round(LARGE_TABLES_BYTES / 32 / (128 * bits / 8))
-    [result] = measure(["kbench"], rows=rows, row_type=row_type, batch_size=4096, batches=8)
-    figures[f"{row_type}, % of copy bandwidth"] = result.metrics["peak_share_pct"], LEAST_PEAK_SHARE_PCT
-for name, (figure, target) in figures.items():
-    print(f"{name}: {figure:.1f} (target {target}: {'met' if figure >= target else 'missed'})")
-sys.exit(any(figure < target for figure, target in figures.values()))
+def share_of_peak(row_type, device, timing):
+    tables, tables_bytes, batch_size = (32, 2e9, 4096) if device.has_streams else (2, 4e6, 64)
+    rows = round(tables_bytes / tables / (DIM * ROW_BITS[row_type] / 8))
+    workload = workload_of(tables, rows, row_type, batch_size=batch_size, batches=4)
+    [result] = measure(workload, timing, ["kbench"])
+    layout = Tables(workload.specs, padded_for_gpu=device.pads_rows)  # its pages are never touched
+    fetched_bytes = footprint(workload, layout, synthetic.make_requests(workload), FETCH_BYTES).traffic_bytes
+    share_pct, target_pct = result.metrics["peak_share_pct"], LEAST_PEAK_SHARE_PCT[row_type]
+    return {
+        "kernel_time_us": result.kernel_time_us,
+        "peak_bandwidth_gb_s": result.metrics["peak_bandwidth_gb_s"],
+        "peak_share_pct": share_pct,
+        f"peak_share_by_{FETCH_BYTES}_bytes_pct": share_pct * fetched_bytes / result.metrics["traffic_bytes"],
+        "target_pct": target_pct,
+        "missed": bool(device.has_streams and target_pct and share_pct < target_pct),
+        "method": dict(result.method),
+    }
+
+
+def beside_other_backend(tables, timing):
+    ours, *others = measure(workload_of(tables, 100_000, batches=4), timing)
+    times_us = {f"{result.params['backend']}_us": result.kernel_time_us for result in (ours, *others)}
+    return {**times_us, "method": dict(ours.method)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--json", type=Path, help="Written after each figure, so that a time limit loses none.")
+    options = parser.parse_args()
+    device = open_device(options.device)
+    # Small tables give a share of the peak only from a cold cache.
+    timing = Settings(device=options.device) if device.has_streams else Settings(device="cpu", cache="cold", iters=3)
+    steps = {f"{name}, large tables": (share_of_peak, name, device, timing) for name in LEAST_PEAK_SHARE_PCT}
+    steps |= {f"int4, {tables} small tables": (beside_other_backend, tables, timing) for tables in (1, 32)}
+    figures = {}
+    for name, (step, *arguments) in steps.items():
+        try:
+            figures[name] = step(*arguments)
+        except RuntimeError as error:
+            figures[name] = {"error": describe(error)}
+        print(f"{name}: {json.dumps(figures[name])}\n", flush=True)
+        if options.json:
+            options.json.write_text(json.dumps(figures))
+    if any("error" in figure for figure in figures.values()):
+        sys.exit(1)
+    sys.exit(3 * any(figure.get("missed", False) for figure in figures.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -80,18 +80,29 @@ class Output:
         sections = ([render(results, self.markdown)] if with_table else []) + (details(results) if details else [])
         self.publish(results, sections, with_warnings)
 
-    def publish(self, results: Sequence[Result], sections: Sequence[str], with_warnings: bool = True) -> None:
+    def publish(
+        self,
+        results: Sequence[Result],
+        sections: Sequence[str],
+        with_warnings: bool = True,
+        more_json: Mapping[str, Any] | None = None,
+    ) -> None:
         """Store `results` and print `sections`. Exits with 1 if any of the results is a failure."""
         try:
             hand_to_collector(results)
             if self.save:
                 note(f"saved as {add_to_store(default_store(), results)}")
         finally:
-            self.emit("\n\n".join(sections), lambda: encode_results(results))
-        for line in warning_lines(results) if with_warnings else ():
+            self.emit("\n\n".join(sections), lambda: _with_more(encode_results(results), more_json))
+        for line in warning_lines(results) if with_warnings and results else ():
             click.echo(line, err=True)
         if any(result.is_incomplete for result in results):
             click.get_current_context().exit(1)
+
+
+def _with_more(result_file: bytes, more_json: Mapping[str, Any] | None) -> Any:
+    """Readers of result files pass over keys that they do not know."""
+    return {**msgspec.json.decode(result_file), **more_json} if more_json else result_file
 
 
 @contextlib.contextmanager

@@ -113,8 +113,9 @@ class EmbeddingBags(torch.nn.Module):
 
             return cpu_kernel(*job, index_bytes, offset_bytes, is_weighted)
         from kbench.embeddings.gpu.launch import GpuKernel
+        from kbench.embeddings.gpu.tuned import TunedKernel
 
-        return GpuKernel(*job, is_weighted)
+        return TunedKernel(GpuKernel(*job, is_weighted))
 
     def _report(self, status: int, request: Request) -> None:
         if status & NO_MEMORY:

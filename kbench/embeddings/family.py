@@ -20,7 +20,7 @@ from kbench.errors import BadInputError, describe
 from kbench.families.family import Candidate, CandidateError, Family, Lineup
 from kbench.results.result import Notice
 from kbench.timing.case import Case
-from kbench.timing.devices.choose import device_for
+from kbench.timing.devices.choose import device_for, open_device
 from kbench.timing.devices.device import Device
 from kbench.timing.session import Measured
 from kbench.timing.tracing import Timed
@@ -130,6 +130,13 @@ def _check_memory(workload: Workload, device: Device, copies: int, table_copies:
     row_bytes = sum(stored_bytes(spec, device.pads_rows) for spec in workload.specs)
     table_bytes = table_copies * row_bytes + (table_copies + 1) * remapping_bytes
     batch_bytes = workload.batch_count * workload.request_bytes + _LIVE_OUTPUTS * workload.output_bytes
+    if workload.managed:  # both copies of the rows are then in the host's memory
+        _check_fits(table_bytes, 0, open_device("cpu"), copies, table_copies=1)
+        table_bytes = remapping_bytes
+    _check_fits(table_bytes, batch_bytes, device, copies, table_copies)
+
+
+def _check_fits(table_bytes: int, batch_bytes: int, device: Device, copies: int, table_copies: int) -> None:
     needed_bytes, free_bytes = copies * (table_bytes + batch_bytes), device.free_memory_bytes()
     if needed_bytes <= free_bytes:
         return

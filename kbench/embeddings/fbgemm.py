@@ -18,21 +18,22 @@ def build_module(
     tables: Tables,
     lookup: Lookup,
     bounds_check_mode: int | None = None,
-    managed: bool = False,
+    managed_by: torch.device | None = None,
     index_dtype: torch.dtype = torch.int32,
 ) -> Any:
-    """FBGEMM's module with a copy of `tables`, in memory that it allocates itself."""
-    if tables.device.type == "cpu":
+    """FBGEMM's module with a copy of `tables`: on their device, or in managed memory for the GPU `managed_by`."""
+    device = managed_by or tables.device
+    if device.type == "cpu":
         enable_vector_kernels()
-    on_gpu = EmbeddingLocation.MANAGED if managed else EmbeddingLocation.DEVICE
-    location = EmbeddingLocation.HOST if tables.device.type == "cpu" else on_gpu
+    on_gpu = EmbeddingLocation.MANAGED if managed_by else EmbeddingLocation.DEVICE
+    location = EmbeddingLocation.HOST if device.type == "cpu" else on_gpu
     fp8 = next((spec for spec in tables.specs if spec.row_type == "fp8"), tables.specs[0])
     remappings = tables.remappings
     module = IntNBitTableBatchedEmbeddingBagsCodegen(
         [("", spec.rows, spec.dim, SparseType(spec.row_type), location) for spec in tables.specs],
         index_remapping=remappings if any(remapping is not None for remapping in remappings) else None,
         pooling_mode=PoolingMode[lookup.pooling.upper()],
-        device=tables.device,
+        device=device,
         bounds_check_mode=BoundsCheckMode(bounds_check_mode or BOUNDS_CHECKS.index(lookup.bounds_check)),
         output_dtype=SparseType(lookup.output_dtype),
         fp8_exponent_bits=fp8.fp8_exponent_bits,

@@ -24,7 +24,9 @@ def make_tables(workload: Workload, device: torch.device) -> Tables:
         remappings = [
             _remapping(indices, spec.rows, random) for indices, spec in zip(workload.num_embeddings, specs, strict=True)
         ]
-    return Tables(specs, remappings, device).fill_random(workload.seed)
+    # Managed tables may be larger than the GPU's memory, so those that they are copied from stay on the host.
+    home = "cpu" if workload.managed else device
+    return Tables(specs, remappings, home, padded_for_gpu=workload.managed).fill_random(workload.seed)
 
 
 def make_requests(workload: Workload) -> list[Request]:

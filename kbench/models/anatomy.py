@@ -51,7 +51,7 @@ def dissect(runner: Runner, root: torch.nn.Module | None, ignored_threads: Colle
     operator_of = launching_operators(trace, work)
     operators = by_start({operator.position: operator for operator in operator_of.values()}.values())
     launch_of = {api_call.correlation: api_call for api_call in call.api_calls}
-    sources = [operator_of.get(event.position) or launch_of[event.correlation] for event in work]
+    sources = [operator_of.get(event.position) or launch_of.get(event.correlation, call.range) for event in work]
     modules, costs = _innermost_modules(trace, sources), _costs(trace, operators, events)
     launches = [
         Launch(

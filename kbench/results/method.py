@@ -20,7 +20,11 @@ class Method(msgspec.Struct, kw_only=True, omit_defaults=True):
     profiler_attached_earlier: bool | None = None
     captures: int | None = None
     retries: int | None = None
-    clock_mhz: float | None = None
+    clock_mhz: float | None = None  # the median while kernel time was taken; with no profiler, while wall time was
+    lowest_clock_mhz: float | None = None
+    wall_clock_mhz: float | None = None
+    throttled_retakes: int | None = None
+    tiling: str | None = None  # of kbench's GPU kernel
     event_cost_ns: float | None = None
     mostly_unseen: bool | None = None  # only in files of 0.1.0, which could miss a call's work; see Result.time_metric
 

@@ -17,7 +17,8 @@ from kbench.timing.case import Case
 from kbench.timing.devices.choose import DEVICE_CLASSES
 from kbench.timing.inputs import InputBackups, InputProbe, arrays_in
 from kbench.timing.state import zeroed_allocations
-from kbench.torch_private import leaves_of, tensors_in
+from kbench.timing.tuning import noted_tilings
+from kbench.torch_private import gpus_in_use, leaves_of, tensors_in
 
 _PROBING_S = 0.5
 
@@ -27,6 +28,7 @@ class FirstCall:
     time_ms: float
     finite_outputs: set[int]
     backups: InputBackups | None  # of the inputs that a call overwrites
+    tiling: str | None = None  # of the kernels that tune themselves
 
 
 def first_call(case: Case) -> FirstCall:
@@ -38,7 +40,8 @@ def first_call(case: Case) -> FirstCall:
     probe = InputProbe(case.inputs[0] if case.may_overwrite_inputs else ())
     _wait_for_gpu()
     start_s = time.perf_counter()
-    output = case.fn(*case.inputs[0])
+    with noted_tilings() as tilings:
+        output = case.fn(*case.inputs[0])
     _wait_for_gpu()
     time_ms = (time.perf_counter() - start_s) * 1e3
 
@@ -51,7 +54,8 @@ def first_call(case: Case) -> FirstCall:
     overwritten = set(probe.restore_overwritten())
     if case.may_overwrite_inputs:
         overwritten |= _overwritten_in_other_inputs(case, time_ms)
-    return FirstCall(time_ms, finite, InputBackups(case.inputs, overwritten) if overwritten else None)
+    backups = InputBackups(case.inputs, overwritten) if overwritten else None
+    return FirstCall(time_ms, finite, backups, "; ".join(tilings) or None)
 
 
 def _overwritten_in_other_inputs(case: Case, first_call_ms: float) -> set[int]:
@@ -121,5 +125,5 @@ def _tensors_held_by(fn: Any) -> list[torch.Tensor]:
 
 
 def _wait_for_gpu() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    for index in gpus_in_use():
+        torch.cuda.synchronize(index)

@@ -73,6 +73,7 @@ def record(
     way_out: str,
     ignored_threads: Collection[int | str] = (),
     in_detail: bool = False,
+    after_block: Callable[[], object] = lambda: None,
 ) -> Recording[dict[Runner, list[Call]]]:
     """The calls of each runner in `blocks`."""
     native_work = NativeWork.joined(block.runner.native_work for block in blocks)
@@ -87,6 +88,7 @@ def record(
             if block.leads_in:
                 block.runner.lead_in(block.first)
             block.runner.call_in_ranges(block.first, block.size, block.range_name)
+            after_block()
 
     def find_calls(trace: Trace) -> dict[Runner, list[Call]]:
         if ignored_threads:

@@ -1,5 +1,6 @@
 """Takes samples in interleaved turns until they are precise enough."""
 
+import functools
 import math
 import sys
 import time
@@ -17,6 +18,7 @@ from kbench.timing.runner import Runner
 from kbench.timing.settings import Settings
 from kbench.timing.tally import Tally
 from kbench.timing.threads import unrelated_threads
+from kbench.timing.throttle import ThrottleWatch
 from kbench.trace.attribute import Call
 from kbench.units import percent_text
 
@@ -44,8 +46,6 @@ class Sampler:
         self.recordings: list[Recording[dict[Runner, list[Call]]]] = []  # kept only for a trace
         self.captures = 0
         self.retries = 0
-        self.throttling: str | None = None
-        self.clocks_mhz: list[int] = []
         self.stopped_by = ""
         self.ignored_threads: set[int | str] = set()
         self._device = device
@@ -58,6 +58,7 @@ class Sampler:
                 runner.warm(0, self._block_size[runner])  # both sides need a sound time per call, for like blocks
                 self._block_size[runner] = ab_turns.block_size(_block_size(runner))
                 self.tallies[runner].short_blocks = ab_turns.PROFILED_BLOCKS
+        self.throttle = ThrottleWatch(device, may_retake=not self._has_fixed_turns)  # both sides need equal turns
         self._budget_s = settings.budget_ms / 1e3 * len(runners)
         self._native_names = NativeWork.joined(runner.native_work for runner in runners).event_names
         self._calibration: Calibration | None = None
@@ -162,11 +163,8 @@ class Sampler:
                 for block in self._block(runner, len(tally.wall_us), self._block_size[runner]):
                     if not is_unbroken or runner.call_us < _BLOCK_US:
                         runner.lead_in(block.first)
-                    tally.wall_us += runner.wall_times_us(block.first, block.size)
-        # Asked straight after work: an idle GPU shows no limit and a low clock.
-        self.throttling = self._device.throttling() or self.throttling
-        if clock_mhz := self._device.clock_mhz():
-            self.clocks_mhz.append(clock_mhz)
+                    take = functools.partial(runner.wall_times_us, block.first, block.size)
+                    tally.wall_us += self.throttle.wall_samples(take, functools.partial(runner.lead_in, block.first))
 
     def _profiled_turns(self) -> None:
         """Several turns share a capture, since a GPU's profiler loses more records with each one."""
@@ -205,7 +203,8 @@ class Sampler:
                 tally.wall_us += [(call.duration_ns - call.cost_ns) / 1e3 for call in tally.profiled[-len(calls) :]]
 
     def _record(self, blocks: Sequence[Block]) -> Recording[dict[Runner, list[Call]]]:
-        recording = record(self._device, blocks, f"pass {self._settings.option('profile')}", self.ignored_threads)
+        capture = functools.partial(record, self._device, blocks, f"pass {self._settings.option('profile')}")
+        recording = self.throttle.kernel_samples(lambda: capture(self.ignored_threads, after_block=self.throttle.read))
         self.captures += 1 + recording.retries
         self.retries += recording.retries
         if self._settings.trace is not None:

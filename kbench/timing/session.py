@@ -8,7 +8,6 @@ import torch
 
 from kbench.results.method import Method
 from kbench.results.result import Result
-from kbench.results.statistics import median
 from kbench.timing import notices, profiler
 from kbench.timing.case import Case
 from kbench.timing.devices import graphs
@@ -23,6 +22,7 @@ from kbench.timing.settings import Settings
 from kbench.timing.state import preserved_state
 from kbench.timing.summary import summarise
 from kbench.timing.tracing import CapturedCalls, Timed
+from kbench.timing.tuning import without_tuning
 from kbench.timing.warmup import warm_up
 from kbench.torch_private import tensors_in
 from kbench.units import bytes_text
@@ -72,6 +72,7 @@ def _launched_nothing(entry: Measured) -> bool:
     return bool(calls) and not any(call.busy_ns for call in calls)
 
 
+@without_tuning()
 def _measure_on(device: Device, begun: Sequence[tuple[Case, FirstCall]], settings: Settings) -> list[Measured]:
     flush_bytes = (settings.flush_bytes or device.flush_bytes) if settings.cache == "cold" else 0
     flush = cache_flusher(device, flush_bytes) if flush_bytes else None
@@ -84,13 +85,15 @@ def _measure_on(device: Device, begun: Sequence[tuple[Case, FirstCall]], setting
     sampler = Sampler(runners, device, settings)
     sampler.run()
     method.stopped_by, method.captures, method.retries = sampler.stopped_by, sampler.captures, sampler.retries
-    method.clock_mhz = median(sampler.clocks_mhz) if sampler.clocks_mhz else None
-    shared_notices = [notices.throttling(sampler.throttling), graphs.old_cuda_notice() if settings.cuda_graph else None]
+    method = method.updated(sampler.throttle.method_fields())
+    shared_notices = [notices.throttling(sampler.throttle.cause), device.unwatched_notice()]
+    shared_notices.append(graphs.old_cuda_notice() if settings.cuda_graph else None)
     environment = device.environment()
 
     measured = []
     for (case, first), runner, warmup in zip(begun, runners, warmups, strict=True):
         reading, own_method = sampler.reading(runner), method.updated({"inputs": len(case.inputs)})
+        own_method.tiling = first.tiling
         if is_still_finite(case, first, runner.last_finite_outputs):
             result = summarise(case, reading, warmup, own_method)
             result.metrics["first_call_ms"] = first.time_ms

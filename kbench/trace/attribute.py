@@ -11,6 +11,7 @@ from operator import attrgetter
 import msgspec
 
 from kbench.trace.events import OPERATOR, Event, Trace, by_start
+from kbench.trace.unlaunched import place_unlaunched
 
 # A dispatcher operator, a C++ autograd node, or a kernel that Inductor generated: each counts whole. Other events of
 # their category, such as "Torch-Compiled Region" or an autograd.Function, count only if they hold no event.
@@ -26,6 +27,7 @@ class Call:
     range: Event
     work: list[Event] = field(default_factory=list)
     api_calls: list[Event] = field(default_factory=list)
+    doubtful_work: list[Event] = field(default_factory=list)  # with no launch record, and perhaps from this call
 
     @property
     def busy_ns(self) -> int:
@@ -73,7 +75,7 @@ class RangeIndex:
 
 
 def device_calls(trace: Trace, ranges: Iterable[Event]) -> list[Call]:
-    """Join GPU work to its launch by correlation id. The GPU's own timestamps play no part."""
+    """Join GPU work to its launch by correlation id, or else to the call whose ids enclose its own."""
     calls, index = _empty_calls(ranges)
     call_of = {}
     for api_call in trace.api_calls:
@@ -84,6 +86,9 @@ def device_calls(trace: Trace, ranges: Iterable[Event]) -> list[Call]:
     for event in trace.device_work:
         if call := call_of.get(event.correlation):
             call.work.append(event)
+    for event, numbers, is_certain in place_unlaunched(trace, [call.range for call in calls], index.number_of):
+        for number in numbers:
+            (calls[number].work if is_certain else calls[number].doubtful_work).append(event)
     return calls
 
 

@@ -18,7 +18,7 @@ def lost_records(trace: Trace, calls: Sequence[Call], input_keys: Sequence[Hasha
     """
     return (
         _launches_without_kernels(calls)
-        or _kernels_without_launches(trace, calls)
+        or _kernels_without_launches(calls, input_keys)
         or _uneven_replays(calls, input_keys)
         or _impossible_times(trace, calls)
     )
@@ -29,17 +29,17 @@ def _launches_without_kernels(calls: Sequence[Call]) -> str | None:
     return f"{missing:,} launches were recorded without their kernels" if missing else None
 
 
-def _kernels_without_launches(trace: Trace, calls: Sequence[Call]) -> str | None:
-    # Ids rise with each API call, so those recorded just outside the calls bound the ids inside.
-    first_ns, last_ns = calls[0].range.start_ns, calls[-1].range.end_ns
-    known = [api_call for api_call in trace.api_calls if api_call.correlation is not None]
-    low = max((a.correlation for a in known if a.start_ns < first_ns), default=-1)
-    high = min((a.correlation for a in known if a.start_ns > last_ns), default=float("inf"))
-    launched = {api_call.correlation for api_call in known}
-    orphans = sum(
-        event.correlation not in launched and low < (event.correlation or 0) < high for event in trace.device_work
-    )
-    return f"{orphans:,} kernels were recorded without their launches" if orphans else None
+def _kernels_without_launches(calls: Sequence[Call], input_keys: Sequence[Hashable]) -> str | None:
+    """Kineto never records some kinds of launch. Their work is the same in every repeat, and a loss is not."""
+    if doubtful := {event.position for call in calls for event in call.doubtful_work}:
+        return f"{len(doubtful):,} kernels were recorded without their launches, and fit no one call"
+    first_counts: dict[Hashable, int] = {}
+    for call, key in zip(calls, input_keys, strict=True):
+        launched = {api_call.correlation for api_call in call.api_calls}
+        count = sum(event.correlation not in launched for event in call.work)
+        if count != (first_count := first_counts.setdefault(key, count)):
+            return f"a call had {first_count:,} kernels without their launches, and its repeat {count:,}"
+    return None
 
 
 def _uneven_replays(calls: Sequence[Call], input_keys: Sequence[Hashable]) -> str | None:

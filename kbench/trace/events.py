@@ -28,9 +28,10 @@ CATEGORIES = {
     "Operator": OPERATOR,
 }
 
-_KERNEL_LAUNCH = re.compile(r"(cuda|cu|hip)\w*Launch\w*Kernel|hipLaunchByPtr|cudaLaunch$")
+_KERNEL_LAUNCH = re.compile(r"_*(cuda|cu|hip)\w*Launch\w*Kernel|hipLaunchByPtr|cudaLaunch$")
 _GRAPH_LAUNCH = re.compile(r"(cuda|cu|hip)GraphLaunch")
 _COPY = re.compile(r"(cuda|cu|hip)Mem(cpy|set)")
+_SYNC = re.compile(r"(cuda|cu|hip)(Device|Ctx|Stream)Synchronize")
 
 # In a trace that kbench wrote, a timed call's range is named with this and then its case's label.
 OWN_CALL_PREFIX = "call: "
@@ -92,3 +93,7 @@ def _is_launch_name(name: str) -> bool:
 
 def is_copy(api_call: Event) -> bool:
     return _COPY.match(api_call.name) is not None
+
+
+def is_sync(api_call: Event) -> bool:
+    return _SYNC.match(api_call.name) is not None

@@ -16,6 +16,7 @@ from kbench.errors import BadInputError
 from kbench.files import PathLike
 from kbench.trace.attribute import is_operator_name
 from kbench.trace.events import ANNOTATION, API_CALL, CATEGORIES, OPERATOR, Event, Trace
+from kbench.trace.host_copies import file_host_copies
 from kbench.trace.repair import repaired
 from kbench.units import bytes_text
 
@@ -138,6 +139,7 @@ def parse_trace(content: Content, source: str, brief: bool = False) -> Trace:
             start_ns = round(exact_starts[position].ts * 1000)
         event.cat, event.position, event.correlation = kind, position, event.args.correlation
         event.start_ns, event.end_ns = start_ns, start_ns + round(event.dur * 1000)
+    file_host_copies(trace)
     return trace
 
 

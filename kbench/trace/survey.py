@@ -67,11 +67,12 @@ def survey(
             calls = attribute.host_calls(
                 _operators_inside(trace, ranges, kernel_pattern) if range_name else work, ranges
             )
-        if range_name and not any(call.work for call in calls):
+        if range_name and not any(call.work or call.doubtful_work for call in calls):
             raise BadInputError(f"--range: in {path}, {range_name!r} launched none of the kernels asked for")
         lost_counts = [sum(a.correlation not in recorded and is_launch(a) for a in call.api_calls) for call in calls]
         # A call that launched nothing, such as a last step that was cut off, must not pull the figures down.
         whole = [call for call, lost in zip(calls, lost_counts, strict=True) if call.work and not lost]
+        whole = [call for call in whole if not call.doubtful_work]
         params: Params = {"file": Path(path).name, "range": name, "kernel": kernel_pattern and kernel_pattern.pattern}
         result = Result(
             name="trace",
@@ -79,7 +80,7 @@ def survey(
             metrics=totals | {"idle_us": sum(device.idle_us for device in devices)},
             samples={"kernel_time_us": [call.busy_ns / 1e3 for call in calls]},
             method=Method(timer="recorded"),
-            warnings=_lost_kernels(lost_counts),
+            warnings=_lost_kernels(lost_counts) + _doubtful_kernels(calls),
             environment=environment,
         )
         called = [event for call in whole for event in call.work]
@@ -144,6 +145,16 @@ def _lost_kernels(lost_counts: Sequence[int]) -> list[Notice]:
         "synchronise before the profiler stops"
     )
     return [Notice("lost_records", message)]
+
+
+def _doubtful_kernels(calls: Sequence[Call]) -> list[Notice]:
+    if not (count := sum(bool(call.doubtful_work) for call in calls)):
+        return []
+    message = (
+        f"{count:,} of {len(calls):,} calls may have launched work that has no launch in the trace, and are left out "
+        "of the figures for a call; Kineto misses some of the driver's launches: synchronise before and after each call"
+    )
+    return [Notice("unplaced_work", message)]
 
 
 def _listed(events: Sequence[Event]) -> str:

@@ -86,7 +86,7 @@ def test_avx2_code(seed, monkeypatch):
         monkeypatch.setattr(module, "host_target", lambda: avx2)
     case = random_case(seed)
     output = EmbeddingBags(case.tables, **vars(case.lookup))(*case.request)
-    assert find_error(case.tables, case.lookup, case.request, output) is None
+    assert find_error(case.tables, case.lookup, case.request, output, allows_fp16_rows=False) is None
 
 
 @on_x86

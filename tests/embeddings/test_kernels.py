@@ -15,8 +15,9 @@ from tests.embeddings.cases import random_case, random_request
 class Interpreted(EmbeddingBags):
     def _build_kernel(self, index_bytes, offset_bytes, is_weighted):
         from kbench.embeddings.gpu.launch import GpuKernel
+        from kbench.embeddings.gpu.tuned import TunedKernel
 
-        return GpuKernel(self.tables, self.feature_tables, self.lookup, is_weighted)
+        return TunedKernel(GpuKernel(self.tables, self.feature_tables, self.lookup, is_weighted))
 
 
 class Target:
@@ -52,7 +53,7 @@ def target(request):
 def test_random_lookups(target, seed):
     case = random_case(seed, **target.layout)
     output = target.bags(case.tables, **vars(case.lookup))(*case.request)
-    assert find_error(case.tables, case.lookup, case.request, output) is None
+    assert find_error(case.tables, case.lookup, case.request, output, allows_fp16_rows=False) is None
 
 
 @pytest.mark.parametrize("fp8_format", [(4, 7), (5, 15), (1, 0), (7, 127)])

@@ -1,3 +1,5 @@
+import ctypes
+
 import pytest
 import torch
 
@@ -29,6 +31,20 @@ def test_copies_and_backward_kernels_count(vector):
     names = " ".join(kernel.name for kernel in result.kernels)
     assert "cos" in names
     assert "Memcpy" in names
+
+
+@pytest.mark.skipif(bool(torch.version.hip), reason="it calls NVIDIA's driver")
+def test_work_that_goes_straight_to_the_driver_is_timed(vector):
+    memset = ctypes.CDLL("libcuda.so.1").cuMemsetD32Async
+    memset.argtypes = ctypes.c_uint64, ctypes.c_uint, ctypes.c_size_t, ctypes.c_void_p
+    result = kbench.measure(lambda: memset(vector.data_ptr(), 0, len(vector), None), device="cuda", iters=20)
+    assert sum(kernel.count for kernel in result.kernels) == 20
+
+
+@pytest.mark.skipif(bool(torch.version.hip), reason="ROCm has no NVML")
+def test_clocks_are_recorded(vector):
+    method = kbench.measure(vector.sin, iters=20).method
+    assert 0 < method.lowest_clock_mhz <= method.clock_mhz
 
 
 def test_cpu_code_is_still_measured_on_the_cpu(vector):

@@ -53,7 +53,7 @@ def factory_of(name: str, workload: Workload, device: torch.device) -> Factory:
         raise BadInputError(f"--managed needs --backend fbgemm on a GPU; this is {name} on {device.type}")
     if name == "fbgemm":  # it alone takes options of FBGEMM's that are no part of a Lookup
         require_extra("fbgemm", "fbgemm_gpu")
-        return functools.partial(_fbgemm, workload)
+        return functools.partial(_fbgemm, workload, device)
     if name in BACKENDS:
         return pkgutil.resolve_name(BACKENDS[name])
     with blaming("--backend"):
@@ -66,11 +66,11 @@ def own_kernel(tables: Tables, lookup: Lookup) -> BackendKernel:
     return EmbeddingBags(tables, **vars(lookup))
 
 
-def _fbgemm(workload: Workload, tables: Tables, lookup: Lookup) -> BackendKernel:
+def _fbgemm(workload: Workload, device: torch.device, tables: Tables, lookup: Lookup) -> BackendKernel:
     from kbench.embeddings.fbgemm import build_module
 
     index_dtype = getattr(torch, workload.index_dtype)
-    return build_module(tables, lookup, workload.bounds_check_mode, workload.managed, index_dtype)
+    return build_module(tables, lookup, workload.bounds_check_mode, device if workload.managed else None, index_dtype)
 
 
 class _UsersOwn:

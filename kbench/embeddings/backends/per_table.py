@@ -11,6 +11,7 @@ from kbench.embeddings.reference import decode_rows
 from kbench.embeddings.requests import Request
 from kbench.embeddings.spec import PRUNED, Lookup, TableSpec
 from kbench.embeddings.tables import Tables
+from kbench.timing.devices.choose import open_device
 
 _QUANTIZED_OPERATORS = {
     "int8": "embedding_bag_byte_rowwise_offsets",
@@ -68,6 +69,7 @@ class _Table:
         elif spec.row_type in ("fp16", "fp32"):
             rows = rows.view(getattr(torch, TORCH_DTYPE_NAMES[spec.row_type]))
         self._rows = rows
+        self._has_fused_operator = spec.format.is_quantized and open_device(rows.device).runs_quantized_bags
         self._shifts = torch.arange(0, 8, spec.format.bits, dtype=torch.uint8, device=rows.device)
         every_byte = np.arange(256, dtype=np.uint8)[None]
         if spec.row_type == "fp8":
@@ -92,7 +94,7 @@ class _Table:
     def _sums(self, indices: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
         spec, rows = self._spec, self._rows
         fused_on_gpu = spec.row_type != "int2" and weights is None and spec.dim % 8 == 0
-        if spec.format.is_quantized and (rows.is_cpu or fused_on_gpu):
+        if self._has_fused_operator and (rows.is_cpu or fused_on_gpu):
             operator = getattr(torch.ops.quantized, _QUANTIZED_OPERATORS[spec.row_type])
             return operator(rows, indices, offsets, per_sample_weights=weights, include_last_offset=True)
         # On fp16 rows, embedding_bag rounds both the weights and the sums to fp16.

@@ -7,7 +7,6 @@ a change to the modules that emit the vector code.
 import contextlib
 import functools
 import hashlib
-import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -15,12 +14,11 @@ from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
-import platformdirs
 
 from kbench.embeddings.cpu.records import TORCH_FUNCTIONS
 from kbench.embeddings.cpu.target import Target, host_target
 from kbench.errors import KbenchError
-from kbench.files import write_whole
+from kbench.files import cache_root, write_whole
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _lock = threading.Lock()
@@ -28,7 +26,7 @@ _addresses: dict[str, int] = {}
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("KBENCH_CACHE_DIR") or platformdirs.user_cache_dir("kbench"), "cpu")
+    return cache_root() / "cpu"
 
 
 def address_of(description: object, build: Callable[[], Any]) -> int:

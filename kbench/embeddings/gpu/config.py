@@ -1,16 +1,13 @@
-"""What the Triton kernel is specialised on, and the shape of its tiles."""
+"""What the Triton kernel is specialised on."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kbench.embeddings.formats import RowFormat
+from kbench.embeddings.gpu.tiling import Tiling
 from kbench.embeddings.spec import Lookup, TableSpec
 
-THREADS = 64  # of a program: two of NVIDIA's warps, or one of AMD's
-_MOST_WORDS = 128
-_MOST_BAGS = 32
-_ROWS_IN_FLIGHT = 4
 _WIDEST_STORE_COLUMNS = 8
 
 
@@ -21,6 +18,7 @@ class RowLayout:
     bits: int
     per_word: int
     header_words: int = 0
+    has_codes: bool = False
     is_fp8: bool = False
     fp8_shift: int = 0
     fp8_mask: int = 0
@@ -31,9 +29,10 @@ class RowLayout:
         bits = row_format.bits
         if row_format.name == "fp8":
             shift, mask, factor = row_format.fp8_widening(8, 23)
-            return cls(bits, 32 // bits, 0, True, shift, mask - (1 << 32), factor)  # the mask as an int32
+            return cls(bits, 32 // bits, 0, False, True, shift, mask - (1 << 32), factor)  # the mask as an int32
         # For int8 output the header is four more bytes to copy.
-        return cls(bits, 32 // bits, 0 if lookup.output_dtype == "int8" else row_format.header_bytes // 4)
+        header_words = 0 if lookup.output_dtype == "int8" else row_format.header_bytes // 4
+        return cls(bits, 32 // bits, header_words, row_format.is_quantized)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,10 +42,12 @@ class Config:
     features: int
     output_columns: int
     column_multiple: int  # of every table's width, so that stores can be wide
-    words: int  # a tile's width
-    bags: int  # and its height
-    chunks: int  # tiles across the widest row
+    # The fields of a Tiling, which Triton 3.6 cannot read through a second attribute.
+    words: int
+    bags: int
+    parts: int
     rows_in_flight: int
+    chunks: int  # tiles across the widest row
     is_pooled: bool
     is_mean: bool
     is_weighted: bool
@@ -55,24 +56,31 @@ class Config:
     reports_faults: bool
 
 
-def configure(features: Sequence[TableSpec], lookup: Lookup, is_weighted: bool, is_remapped: bool) -> Config:
-    row_of = {spec: RowLayout.of(spec.format, lookup) for spec in features}
-    rows = tuple(dict.fromkeys(row_of.values()))
-    row_words = [math.ceil(lookup.columns_of(spec) / row_of[spec].per_word) for spec in features]
-    # After a header, words lie only 4-byte aligned, and unpack to many sums each: a thread then takes one.
-    words_a_thread = 1 if any(row.header_words for row in rows) else 4
-    typical_words = sorted(row_words)[len(row_words) // 2]
-    words = min(1 << (typical_words - 1).bit_length(), _MOST_WORDS, THREADS * words_a_thread)
+def row_layouts(features: Sequence[TableSpec], lookup: Lookup) -> tuple[RowLayout, ...]:
+    """The distinct ones. The kernel has a routine for each."""
+    return tuple(dict.fromkeys(RowLayout.of(spec.format, lookup) for spec in features))
+
+
+def row_words(features: Sequence[TableSpec], lookup: Lookup) -> list[int]:
+    """For each feature, the 32-bit words of a row that follow its header."""
+    return [math.ceil(lookup.columns_of(spec) * spec.format.bits / 32) for spec in features]
+
+
+def configure(
+    features: Sequence[TableSpec], lookup: Lookup, is_weighted: bool, is_remapped: bool, tiling: Tiling
+) -> Config:
+    rows = row_layouts(features, lookup)
     return Config(
         rows=rows,
         row_count=len(rows),
         features=len(features),
         output_columns=lookup.output_columns(features),
         column_multiple=math.gcd(_WIDEST_STORE_COLUMNS, *map(lookup.columns_of, features)),
-        words=words,
-        bags=min(THREADS * words_a_thread // words, _MOST_BAGS),
-        chunks=math.ceil(max(row_words) / words),
-        rows_in_flight=_ROWS_IN_FLIGHT if lookup.is_pooled else 1,
+        words=tiling.words,
+        bags=tiling.bags,
+        parts=tiling.parts,
+        rows_in_flight=tiling.rows_in_flight,
+        chunks=math.ceil(max(row_words(features, lookup)) / tiling.words),
         is_pooled=lookup.is_pooled,
         is_mean=lookup.pooling == "mean",
         is_weighted=is_weighted,

@@ -1,7 +1,7 @@
 """The Triton kernel.
 
-A program sums a few bags of one feature over some 32-bit words of the row. Each thread unpacks the words that
-it loaded, in its own registers. CONFIG and ROW are the classes of those names in config.py.
+A program sums a few bags of one feature over some 32-bit words of the row. It may cut each bag into parts, which
+other threads sum at the same time. CONFIG and ROW are the classes of those names in config.py.
 """
 
 import triton
@@ -9,6 +9,7 @@ import triton.language as tl
 
 from kbench.embeddings import plan, spec
 from kbench.embeddings.formats import GPU_ROW_ALIGNMENT_BYTES
+from kbench.embeddings.gpu.unpack import add_row, in_columns
 
 _FIELDS = plan.FEATURE.names or ()
 FIELD_COUNT = tl.constexpr(len(_FIELDS))
@@ -25,11 +26,6 @@ ALIGNMENT_BYTES = tl.constexpr(GPU_ROW_ALIGNMENT_BYTES)
 
 
 @triton.jit
-def _half(bits: tl.tensor) -> tl.tensor:
-    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-
-
-@triton.jit
 def _per_bag(scalar: tl.tensor, bags: tl.tensor) -> tl.tensor:
     """Broadcast before comparing: Triton's interpreter broadcasts a scalar comparison as integers, not as a mask."""
     return scalar + tl.zeros(bags.shape, tl.int32)
@@ -42,23 +38,6 @@ def _aligned_words(size_bytes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _value(words: tl.tensor, PLACE: tl.constexpr, ROW: tl.constexpr) -> tl.tensor:
-    """The value at one place of each word; of an integer row, the code."""
-    if ROW.bits == 32:
-        value = words.to(tl.float32, bitcast=True)
-    elif ROW.bits == 16:
-        value = _half(words >> (16 * PLACE))
-    elif ROW.is_fp8:
-        byte = (words << (24 - 8 * PLACE)) >> 24
-        value = ((byte << ROW.fp8_shift) & ROW.fp8_mask).to(tl.float32, bitcast=True) * ROW.fp8_factor
-    else:
-        # The code in the mantissa of 2 ** 23, less 2 ** 23: conversion instructions are slower.
-        code = (words >> (ROW.bits * PLACE)) & ((1 << ROW.bits) - 1)
-        value = (code | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
-    return value
-
-
-@triton.jit
 def _sum_rows(
     feature: tl.tensor,
     inputs: tl.tuple,
@@ -68,27 +47,30 @@ def _sum_rows(
     ROW: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> tl.tuple:
-    """The sum of each bag, in column order; and whether a bag held a bad index."""
+    """The sum of the rows from each `start` to its `stop`, in column order; and whether one had a bad index."""
     per_word: tl.constexpr = ROW.per_word
     rows_in_flight: tl.constexpr = CONFIG.rows_in_flight
     weights, remapping, indices, sample_weights = inputs
     table = weights + _aligned_words(tl.load(feature + TABLE_OFFSET))
     stride_words = _aligned_words(tl.load(feature + ROW_STRIDE).to(tl.int32))
-    index_limit, row_count = tl.load(feature + INDEX_LIMIT).to(tl.int32), tl.load(feature + ROWS).to(tl.int32)
+    index_limit, row_count = tl.load(feature + INDEX_LIMIT).to(tl.int32), tl.load(feature + ROWS).to(tl.uint32)
     remapping_offset = tl.load(feature + REMAPPING_OFFSET)
     has_remapping = _per_bag(remapping_offset, start) != NO_REMAPPING
     in_row = word < stride_words - ROW.header_words
 
+    # Everything that is summed has the tile's shape. Another shape gets its own layout, and its own loads.
+    zeros = tl.zeros((start.shape[0], word.shape[1]), tl.float32)
     sums = ()
     for _ in tl.static_range(per_word):
-        sums += (tl.zeros((start.shape[0], word.shape[1]), tl.float32),)
-    bias_sum = tl.zeros(start.shape, tl.float32)
+        sums += (zeros,)
+    bias_sum = zeros
     any_bad = tl.zeros(start.shape, tl.int1)
-    for step in range(0, tl.max(stop - start), CONFIG.rows_in_flight):
+    length = stop - start
+    for step in range(0, tl.max(length), CONFIG.rows_in_flight):
         # All loads of a step come before their first use, so that they wait for memory together.
         rows = ()
         for ahead in tl.static_range(rows_in_flight):
-            index = tl.load(indices + start + step + ahead, mask=step + ahead < stop - start, other=PRUNED)
+            index = tl.load(indices + start + step + ahead, mask=ahead < length - step, other=PRUNED)
             if CONFIG.checks_bounds:
                 is_bad = (index < PRUNED) | (index >= index_limit)
                 any_bad |= is_bad
@@ -100,7 +82,7 @@ def _sum_rows(
             rows += (row,)
         loaded = ()
         for ahead in tl.static_range(rows_in_flight):
-            is_kept = (rows[ahead] >= 0) & (rows[ahead] < row_count)
+            is_kept = rows[ahead].to(tl.uint32, bitcast=True) < row_count  # unsigned, so not if it is negative
             pointers = table + rows[ahead].to(tl.int64) * stride_words
             words = tl.load(pointers + ROW.header_words + word, mask=is_kept & in_row, other=0)
             header = tl.load(pointers, mask=is_kept, other=0) if ROW.header_words else 0
@@ -109,27 +91,20 @@ def _sum_rows(
             )
             loaded += ((words, header, weight),)
         for ahead in tl.static_range(rows_in_flight):
-            words, header, scale = loaded[ahead]
-            if ROW.header_words:
-                bias_sum += _half(header >> 16) * scale
-                scale = _half(header) * scale
-            added = ()
-            for place in tl.static_range(per_word):
-                added += (sums[place] + _value(words, place, ROW) * scale,)
-            sums = added
-    return _interleaved(sums) + bias_sum, any_bad
+            sums, bias_sum = add_row(sums, bias_sum, loaded[ahead], ROW, CONFIG)
+    return in_columns(sums, bias_sum, ROW, CONFIG), any_bad
 
 
 @triton.jit
-def _interleaved(by_place: tl.tuple) -> tl.tensor:
-    if len(by_place) == 1:
-        joined = by_place[0]
-    else:
-        pairs = ()
-        for place in tl.static_range(len(by_place) // 2):
-            pairs += (tl.interleave(by_place[place], by_place[place + len(by_place) // 2]),)
-        joined = _interleaved(pairs)
-    return joined
+def _parts_of(start: tl.tensor, stop: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
+    """Cuts each bag into equal runs of rows, with a line of the tile for each."""
+    lines: tl.constexpr = CONFIG.bags * CONFIG.parts
+    length = stop - start
+    part_length = length // CONFIG.parts + tl.minimum(length % CONFIG.parts, 1)
+    skipped = tl.minimum(tl.arange(0, CONFIG.parts)[None, :] * part_length, length)
+    part_start = start + skipped
+    part_stop = part_start + tl.minimum(part_length, length - skipped)
+    return tl.reshape(part_start, (lines, 1)), tl.reshape(part_stop, (lines, 1))
 
 
 @triton.jit
@@ -146,7 +121,12 @@ def _write_bags(
     start, stop, output_row, is_live = bags
     output, status = results
     word = chunk * CONFIG.words + tl.arange(0, CONFIG.words)[None, :]
-    sums, any_bad = _sum_rows(feature, inputs, start, stop, word, ROW, CONFIG)
+    if CONFIG.parts == 1:
+        sums, any_bad = _sum_rows(feature, inputs, start, stop, word, ROW, CONFIG)
+    else:
+        part_start, part_stop = _parts_of(start, stop, CONFIG)
+        sums, any_bad = _sum_rows(feature, inputs, part_start, part_stop, word, ROW, CONFIG)
+        sums = tl.sum(tl.reshape(sums, (start.shape[0], CONFIG.parts, sums.shape[1])), axis=1)
     if CONFIG.is_mean:
         sums /= tl.maximum(stop - start, 1).to(tl.float32)
     column = chunk * (CONFIG.words * ROW.per_word) + tl.arange(0, CONFIG.words * ROW.per_word)[None, :]
@@ -155,7 +135,7 @@ def _write_bags(
     pointers = output + output_row.to(tl.int64) * CONFIG.output_columns + first_column + column
     tl.store(pointers, sums.to(output.dtype.element_ty), mask=is_live & (column < columns))
     if CONFIG.reports_faults:
-        tl.atomic_or(status + tl.zeros(start.shape, tl.int32), BAD_INDEX, mask=any_bad)
+        tl.atomic_or(status + tl.zeros(any_bad.shape, tl.int32), BAD_INDEX, mask=any_bad)
 
 
 @triton.jit(do_not_specialize=["batch_size", "index_count"])

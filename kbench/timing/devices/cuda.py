@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from kbench.errors import BadInputError, KbenchError
+from kbench.results.result import Notice
 from kbench.results.statistics import median
-from kbench.timing.devices.device import Device, LostRecordsError
+from kbench.timing.devices import gpu_clocks
+from kbench.timing.devices.device import Device, LostRecordsError, OtherClock
 from kbench.timing.devices.nvml import Nvml
 from kbench.torch_private import spin_gpu
 from kbench.trace.attribute import Call, device_calls
@@ -30,6 +32,7 @@ _OUTER_PROFILERS = {
     "ROCP_TOOL_LIBRARIES": "rocprof",
 }
 _INFINITY_CACHE_BYTES = 256 << 20  # behind the L2 of AMD's MI300, and not among the device's properties
+_ROCM_QUANTIZED_BAGS_FROM = "2.15"  # under an older torch they can fault, which ends the process
 
 
 class Cuda(Device):
@@ -44,6 +47,7 @@ class Cuda(Device):
     wake_up_us = 10_000
     peak_matrix_side = 8192
     test_spins_us = (5, 25)
+    recovers_from_throttling = True
 
     def __init__(self, index: int) -> None:
         super().__init__(torch.device("cuda", index))
@@ -71,6 +75,10 @@ class Cuda(Device):
     @property
     def flush_bytes(self) -> int:
         return 2 * max(self.cache_bytes, _INFINITY_CACHE_BYTES if torch.version.hip else 0)
+
+    @property
+    def runs_quantized_bags(self) -> bool:
+        return not torch.version.hip or torch.__version__ >= _ROCM_QUANTIZED_BAGS_FROM  # it compares as a version
 
     def free_memory_bytes(self) -> int:
         cached = torch.cuda.memory_reserved(self.torch_device) - torch.cuda.memory_allocated(self.torch_device)
@@ -116,7 +124,7 @@ class Cuda(Device):
 
     def spin_kernel(self) -> Callable[[float], object]:
         def spin_cycles(cycles: int) -> None:
-            with torch.cuda.device(self.torch_device):
+            with self.as_current():
                 spin_gpu(cycles)
 
         def time_us(cycles: int) -> float:
@@ -148,6 +156,32 @@ class Cuda(Device):
 
     def clock_mhz(self) -> int | None:
         return self.nvml.clock_mhz()
+
+    def highest_clock_mhz(self) -> int | None:
+        return self.nvml.highest_clock_mhz()
+
+    def unwatched_notice(self) -> Notice | None:
+        if torch.version.hip or self.nvml.reports_limits():  # ROCm has no NVML, and the docs say so
+            return None
+        return Notice(
+            "no_clocks",
+            "NVML does not report this GPU's limits, so throttling would go unnoticed; a container or a MIG slice "
+            "may hide them: see whether `nvidia-smi -q -d PERFORMANCE` shows them here",
+        )
+
+    @property
+    def resident_threads(self) -> int:
+        return self._properties.multi_processor_count * self._properties.max_threads_per_multi_processor
+
+    def queued_time_us(self, work: Callable[[], object]) -> float:
+        with self.as_current():
+            return gpu_clocks.queued_time_us(work)
+
+    def other_clocks(self) -> list[OtherClock]:
+        return gpu_clocks.other_clocks()
+
+    def as_current(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.cuda.device(self.torch_device)
 
     def driver(self) -> str:
         return self.nvml.driver() or ""

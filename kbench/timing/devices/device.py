@@ -6,11 +6,12 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from kbench.results.environment import Environment, current_environment
+from kbench.results.result import Notice
 from kbench.trace.attribute import Call
 from kbench.trace.events import Event, Trace
 
@@ -20,6 +21,14 @@ _LEAST_TRIALS = 4
 
 class LostRecordsError(Exception):
     """A capture is not whole. Another one may be."""
+
+
+class OtherClock(NamedTuple):
+    """A way to time a kernel without Kineto."""
+
+    name: str
+    time_us: Callable[[Callable[[], object]], float]
+    most_extra_us: float  # that it counts beside the kernel
 
 
 class Device(ABC):
@@ -35,6 +44,7 @@ class Device(ABC):
     wake_up_us: float  # work needed after a pause to bring its clocks back up
     peak_matrix_side: int  # of a product that reaches the peak
     test_spins_us: tuple[float, float]  # a short and a long kernel for `kbench doctor`
+    recovers_from_throttling = False  # in a short pause, so that throttled samples are worth taking again
 
     def __init__(self, torch_device: torch.device) -> None:
         self.torch_device = torch_device
@@ -113,6 +123,37 @@ class Device(ABC):
     def clock_mhz(self) -> int | None:
         return None
 
+    def highest_clock_mhz(self) -> int | None:
+        return None
+
+    def unwatched_notice(self) -> Notice | None:
+        """A warning if its clocks and limits should be readable, and are not."""
+        return None
+
+    @property
+    def runs_quantized_bags(self) -> bool:
+        """Whether torch's fused operators for integer embedding rows are safe on it."""
+        return True
+
+    @property
+    def resident_threads(self) -> int:
+        """How many threads it can have under way at once."""
+        return torch.get_num_threads()
+
+    def queued_time_us(self, work: Callable[[], object]) -> float:
+        """The time of one run of `work`, taken without the profiler."""
+        start_ns = time.perf_counter_ns()
+        work()
+        self.synchronize()
+        return (time.perf_counter_ns() - start_ns) / 1e3
+
+    def other_clocks(self) -> list[OtherClock]:
+        return []
+
+    def as_current(self) -> contextlib.AbstractContextManager[Any]:
+        """Code that names no device runs on this one meanwhile."""
+        return contextlib.nullcontext()
+
     def utilisation_pct(self) -> int | None:
         return None
 
@@ -137,9 +178,5 @@ class Device(ABC):
         best_s, trials = math.inf, 0
         deadline_s = time.perf_counter() + _TRIAL_S
         while trials < _LEAST_TRIALS or time.perf_counter() < deadline_s:
-            self.synchronize()
-            start_s = time.perf_counter()
-            work()
-            self.synchronize()
-            best_s, trials = min(best_s, time.perf_counter() - start_s), trials + 1
+            best_s, trials = min(best_s, self.queued_time_us(work) / 1e6), trials + 1
         return best_s
