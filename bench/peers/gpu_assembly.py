@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import triton
 
+KEEPS_SUBNORMALS = 3  # in AMD's mode register
+
 
 @dataclass(frozen=True)
 class Build:
@@ -16,6 +18,7 @@ class Build:
     row_loads: int  # in that loop: the loads whose address comes from another load
     early_row_loads: int  # those issued before the value of any of them is used
     widest_load_bytes: int
+    flushes_subnormals: bool  # integer and fp8 rows would then read as zeros
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,16 @@ def read_build(compiled):
         usage, listing = (_cuobjdump(compiled.asm["cubin"], flag) for flag in ("-res-usage", "-sass"))
         registers, spill_bytes = _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage)
         instructions = read_sass(listing)
+        flushes = bool(re.search(r"F(FMA|MUL)2?\.FTZ", listing))
     else:
         listing = compiled.asm["amdgcn"]
         registers = _number(r"\.vgpr_count:\s+(\d+)", listing)
         spill_bytes = _number(r"\.private_segment_fixed_size:\s+(\d+)", listing)
         instructions = read_gcn(listing)
+        flushes = _number(r"\.amdhsa_float_denorm_mode_32 (\d)", listing) != KEEPS_SUBNORMALS
     loop = main_loop(instructions)
-    return Build(registers, spill_bytes, len(loop), *count_row_loads(loop), max(step.load_bytes for step in loop))
+    widest_load_bytes = max(step.load_bytes for step in loop)
+    return Build(registers, spill_bytes, len(loop), *count_row_loads(loop), widest_load_bytes, flushes)
 
 
 def main_loop(instructions):
@@ -115,7 +121,8 @@ def _cuobjdump(cubin, flag):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def _number(pattern, text):

@@ -64,6 +64,8 @@ def builds_of(name, all_tilings):
 
 def misses_of(architecture, name, is_first, tiling, build):
     misses = ["spills"] if build.spill_bytes else []
+    if build.flushes_subnormals:
+        misses.append("flushes subnormals")
     if is_first and architecture == "sm_90" and build.loop_instructions > MOST_INSTRUCTIONS.get(name, sys.maxsize):
         misses.append(f"over {MOST_INSTRUCTIONS[name]} instructions")
     # The mixed kernel has a loop for each row type, and the unpooled one loads a single row.

@@ -22,6 +22,7 @@ CORRECTNESS, SPEED = "correctness", "speed"
 MISSED_TARGET = 3  # the exit status of a speed script that ran well, and of this one
 NO_TESTS = 5  # pytest's, when a file skips itself for lack of a package
 SHOWN_LINES = 25
+UNTIMED_TESTS = "tests/embeddings/"  # they mostly compile, and can share the GPU; any others get it to themselves
 TRACED = {
     "embeddings": "embeddings nbit-device-with-spec --batches 2",
     "embeddings-graph": "embeddings nbit-device-with-spec --batches 2 --backend kbench --cuda-graph",
@@ -40,9 +41,12 @@ class Step:
 def stages(device, scratch, out):
     """Each stage's steps, which run at the same time, and the share of the time limit by which they must end."""
     doctor = ["-m", "kbench", "doctor", "--device", device, "--commands", "--json", out / "doctor.json"]
-    yield [Step("doctor", CORRECTNESS, doctor)], 0.3
+    yield [Step("doctor", CORRECTNESS, doctor)], 0.25
     builds = script_step(ROOT / "bench/peers/gpu_builds.py", ["sm_90"], scratch)
-    yield [*test_steps(), *trace_steps(device, scratch), builds], 0.7
+    tests = list(test_steps())
+    untimed = [step for step in tests if step.name.startswith(UNTIMED_TESTS)]
+    yield [*untimed, *trace_steps(device, scratch), builds], 0.55
+    yield from (([step], 0.75) for step in tests if step not in untimed)
     for script in [ROOT / "bench/peers/gpu.py", *sorted(ROOT.glob("bench/peers/gpu_speed_*.py"))]:
         yield [script_step(script, ["--device", device], scratch)], 1.0
 

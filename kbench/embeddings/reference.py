@@ -40,10 +40,12 @@ def find_error(
     *,
     feature_tables: Sequence[int] | None = None,
     allows_fp16_rows: bool = True,
+    allows_worst_sums: bool = False,
 ) -> str | None:
     """How `output` differs from the right one on a sample of each table's bags, or None if it does not.
 
     allows_fp16_rows:  an integer row's values may be rounded to float16 before the sum, as FBGEMM's are on a GPU
+    allows_worst_sums:  all roundings of a sum may go one way, as they do if a bag repeats one row many times
     """
     request = request.to("cpu")
     feature_tables = feature_tables or range(len(tables.specs))
@@ -81,7 +83,8 @@ def find_error(
             expected, tolerance = rows * is_kept[:, None], np.zeros(1)
         else:
             bag_lengths = lengths if lookup.is_pooled else np.ones_like(positions)
-            expected, tolerance = _pooled(spec, lookup, rows, weights, bag_lengths, allows_fp16_rows)
+            roundings = _FLOAT32_ROUNDINGS + (bag_lengths if allows_worst_sums else np.sqrt(bag_lengths))
+            expected, tolerance = _pooled(spec, lookup, rows, weights, bag_lengths, roundings, allows_fp16_rows)
         is_right = (np.abs(got - expected) <= tolerance) | (got == expected) | (np.isnan(got) & np.isnan(expected))
         if len(wrong := np.argwhere(~is_right)):
             place, column = wrong[0]
@@ -127,7 +130,13 @@ def _stored_rows(
 
 
 def _pooled(
-    spec: TableSpec, lookup: Lookup, rows: np.ndarray, weights: np.ndarray, lengths: np.ndarray, allows_fp16_rows: bool
+    spec: TableSpec,
+    lookup: Lookup,
+    rows: np.ndarray,
+    weights: np.ndarray,
+    lengths: np.ndarray,
+    roundings: np.ndarray,
+    allows_fp16_rows: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The right values, and how far float32 sums in any order, rounded to the output type, may stray."""
     values = decode_rows(spec, rows)
@@ -142,8 +151,7 @@ def _pooled(
 
     expected = pool(values, weights)
     output = torch.finfo(getattr(torch, TORCH_DTYPE_NAMES[lookup.output_dtype]))
-    roundings = np.sqrt(lengths)[:, None] + _FLOAT32_ROUNDINGS
-    summing = roundings * np.finfo(np.float32).eps * pool(magnitudes, np.abs(weights))
+    summing = roundings[:, None] * np.finfo(np.float32).eps * pool(magnitudes, np.abs(weights))
     if allows_fp16_rows and spec.format.is_quantized:
         summing += float(_FLOAT16.eps) / 2 * pool(np.maximum(np.abs(values), _FLOAT16.smallest_normal), np.abs(weights))
     tolerance = summing + output.eps * np.maximum(np.abs(expected), output.smallest_normal)

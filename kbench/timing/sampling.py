@@ -203,8 +203,10 @@ class Sampler:
                 tally.wall_us += [(call.duration_ns - call.cost_ns) / 1e3 for call in tally.profiled[-len(calls) :]]
 
     def _record(self, blocks: Sequence[Block]) -> Recording[dict[Runner, list[Call]]]:
-        capture = functools.partial(record, self._device, blocks, f"pass {self._settings.option('profile')}")
-        recording = self.throttle.kernel_samples(lambda: capture(self.ignored_threads, after_block=self.throttle.read))
+        way_out, after_block = f"pass {self._settings.option('profile')}", self.throttle.after_profiled_block
+        recording = self.throttle.kernel_samples(
+            lambda: record(self._device, blocks, way_out, self.ignored_threads, after_block=after_block)
+        )
         self.captures += 1 + recording.retries
         self.retries += recording.retries
         if self._settings.trace is not None:

@@ -22,7 +22,12 @@ class ThrottleWatch:
         self._wall_clocks_mhz: list[int] = []
         self._kernel_clocks_mhz: list[int] = []
 
-    def read(self) -> None:
+    def after_profiled_block(self) -> None:
+        """A CPU counts its throttling, so there the next wall turn finds it, and captures stay undisturbed."""
+        if self._device.recovers_from_throttling:
+            self._read()
+
+    def _read(self) -> None:
         """Call it straight after work: an idle GPU shows no limit and a low clock."""
         self._readings.append((self._device.throttling(), self._device.clock_mhz()))
 
@@ -31,13 +36,13 @@ class ThrottleWatch:
 
         def take_and_read() -> Samples:
             samples = take()
-            self.read()
+            self._read()
             return samples
 
         return self._unthrottled(take_and_read, lead_in, self._wall_clocks_mhz)
 
     def kernel_samples[Samples](self, capture: Callable[[], Samples]) -> Samples:
-        """`capture` leads in by itself, and calls `read` after each block, since the GPU idles while it ends."""
+        """`capture` leads in by itself, and calls `after_profiled_block`, since the GPU idles while it ends."""
         return self._unthrottled(capture, lambda: None, self._kernel_clocks_mhz)
 
     def method_fields(self) -> dict[str, Any]:

@@ -81,7 +81,7 @@ def test_every_tiling_can_be_launched():
         )
         for tiling in tilings_for(size, H100_THREADS):
             assert all(field.bit_count() == 1 for field in vars(tiling).values())
-            assert 64 <= tiling.threads <= 1024
+            assert 64 <= tiling.threads <= 256
             assert size.is_pooled or tiling.parts == 1
 
 
@@ -95,11 +95,14 @@ class Scripted(GpuKernel):
         self.request = indices, offsets, indices
         self.tilings = tilings_for(self.size_of(Request(indices, offsets, None)), 1)
         self.times_us, self.launched = dict(zip(self.tilings, times_us, strict=False)), []
+        self.outputs = {}
         monkeypatch.setattr(Cpu, "queued_time_us", lambda _, launch: self.times_us[launch.args[0]])
 
     def launch(self, tiling, request, status=None):
         self.launched.append(tiling)
-        return super().launch(tiling, request, status) + (self.times_us.get(tiling, 1) is None)
+        if request.indices.is_cuda or id(request.indices) not in self.outputs:  # the interpreter is slow
+            self.outputs[id(request.indices)] = request.indices, super().launch(tiling, request, status)
+        return self.outputs[id(request.indices)][1] + (self.times_us.get(tiling, 1) is None)
 
     def first_use(self):
         """The tilings that a new module launches in its first call."""
@@ -122,6 +125,20 @@ def test_the_quickest_right_tiling_is_chosen_and_remembered(monkeypatch, times_u
 def test_a_kernel_that_is_always_wrong_gives_no_output(monkeypatch):
     with pytest.raises(kbench.KbenchError, match=r"none of its tilings.*float64 reference"):
         Scripted(monkeypatch, [None] * 6).first_use()
+
+
+@interpreted
+def test_a_bag_that_repeats_one_row_does_not_fail_the_check(monkeypatch):
+    tables, lookup = Tables([TableSpec(1, 64, "fp32")]).fill_random(), Lookup(output_dtype="fp32")
+    request, kernel = (
+        Request(torch.zeros(5000, dtype=torch.int64), torch.tensor([0, 5000]), None),
+        GpuKernel(tables, [0], lookup, False),
+    )
+    in_order = torch.from_numpy(tables.rows(0).view(torch.float32).numpy().repeat(5000, 0).cumsum(0)[-1:])
+    monkeypatch.setattr(kernel, "launch", lambda *_: in_order.clone())
+    tilings = tilings_for(kernel.size_of(request), 1)[:1]
+    assert find_error(tables, lookup, request, in_order) is not None
+    assert tuner.tune(kernel, request, tilings, Cpu()) == tilings[0]
 
 
 @interpreted

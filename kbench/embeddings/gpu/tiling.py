@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 _THREADS = 64  # of a program: two of NVIDIA's warps, or one of AMD's
+_MOST_THREADS = 256  # more might not fit in the registers of one multiprocessor
 _MOST_WORDS = 128
 _MOST_BAGS = 32
 _MOST_PARTS = 16
@@ -63,7 +64,8 @@ def _parts_to_fill(size: LookupSize, resident_threads: int) -> int:
     parts = 1
     while size.is_pooled and parts < _MOST_PARTS and size.bag_rows >= 2 * parts * _LEAST_PART_ROWS:
         tiling = _tiling(size, parts)
-        if 2 * size.programs(tiling) * tiling.threads > resident_threads:
+        is_filled = 2 * size.programs(tiling) * tiling.threads > resident_threads
+        if is_filled or _tiling(size, 2 * parts).threads > _MOST_THREADS:
             break
         parts *= 2
     return parts

@@ -60,7 +60,13 @@ def _problem_of(kernel: GpuKernel, request: Request, tiling: Tiling) -> str | No
     except Exception as error:  # Triton's compiler raises many kinds
         return f"it failed: {describe(error)}"
     problem = find_error(
-        kernel.tables, kernel.lookup, request, output, feature_tables=kernel.feature_tables, allows_fp16_rows=False
+        kernel.tables,
+        kernel.lookup,
+        request,
+        output,
+        feature_tables=kernel.feature_tables,
+        allows_fp16_rows=False,
+        allows_worst_sums=True,  # the tables and the request are a user's, and need not be random
     )
     output.view(torch.uint8).fill_(0xFF)  # the next tiling gets this memory, and must not find the answer in it
     return problem
