@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import kbench
 from kbench.cli.command_lines import command_line
 from kbench.runs.sweep_file import read_sweep
 
@@ -29,6 +30,9 @@ def test_examples_run(page, cli, request):
     names = {}
     for code in blocks(page, "python"):
         exec(code, names)
+    if "Sorting" in names:
+        names["command"].main(["--warmup-ms", "1", "--iters", "6", "--json", "sort.json"], standalone_mode=False)
+        assert [result.params["length"] for result in kbench.read_results("sort.json")] == [1_000, 100_000]
     if "test_matmul" in names:
         names["test_matmul"](request.getfixturevalue("kernel_benchmark"))
     for text in blocks(page, "toml"):

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import kbench
 
@@ -161,3 +162,8 @@ def test_wall_time_is_never_passed_off_as_kernel_time(run_pytest):
     assert [row["options"]["timer"] for row in json.loads(Path("r.json").read_text())["benchmarks"]] == [
         "kbench wall time"
     ]
+
+
+@pytest.mark.benchmark(warmup=True, warmup_iterations=20)
+def test_arguments_are_restored_until_the_call_whose_result_is_returned(kernel_benchmark):
+    assert kernel_benchmark(torch.Tensor.add_, torch.zeros(2), 1, warmup_ms=1, iters=6).tolist() == [1, 1]

@@ -1,6 +1,6 @@
 """The CPU timer against its targets, and beside torch.utils.benchmark.
 
-python bench/peers/timer.py [ordinary] [delayed] [nested] [cost] [--loaded]
+python bench/peers/timer.py [cost] [ordinary] [delayed] [nested] [--loaded]
 """
 
 import contextlib
@@ -193,7 +193,7 @@ def cost():
     print(f"A 5 s call (kernels {time_text(result.kernel_time_us)}) is called {len(calls)} times.\n")
 
 
-PARTS = {part.__name__: part for part in (ordinary, delayed, nested, cost)}
+PARTS = {part.__name__: part for part in (cost, ordinary, delayed, nested)}  # cost first, for its memory
 
 
 @click.command(help=__doc__)

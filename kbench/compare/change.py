@@ -65,7 +65,7 @@ def metrics_to_judge(base: Sequence[Result], new: Sequence[Result], wanted: Coll
     """
     runs = [*base, *new]
     in_base = dict.fromkeys(name for run in base for name in run.metrics)
-    has_kernel_time = all(KERNEL_TIME in run.comparable_metrics for run in runs)
+    has_kernel_time = all(run.time_metric == KERNEL_TIME for run in runs)
     has_wall_time = any(WALL_TIME in run.metrics for run in runs)
     if KERNEL_TIME in in_base and not has_kernel_time and has_wall_time:
         in_base = {name: None for name in in_base if not name.startswith("kernel_")} | {WALL_TIME: None}

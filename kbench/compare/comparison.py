@@ -3,15 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from kbench.compare.change import (
-    KERNEL_TIME,
-    Estimator,
-    MetricChange,
-    changes_of,
-    has_metric,
-    metrics_to_judge,
-    unpaired_change,
-)
+from kbench.compare.change import Estimator, MetricChange, changes_of, has_metric, metrics_to_judge, unpaired_change
 from kbench.compare.matching import Match, Matching, match_cases
 from kbench.compare.verdict import FALSE_ALARM_RATE
 from kbench.results.cases import by_case
@@ -90,7 +82,7 @@ def _warnings(match: Match, metrics: Sequence[str], changes: Sequence[MetricChan
     warnings = [
         f"{aspect} differs between the sides: {first} against {second}" for aspect, first, second in match.differences()
     ]
-    if len({KERNEL_TIME in run.comparable_metrics for run in (*match.base, *match.new)}) > 1:
+    if len({run.time_metric for run in (*match.base, *match.new)}) > 1:
         warnings.append(f"{match.label} lacks kernel time in some runs, so all its runs are judged by wall time")
     shown = {change.metric for change in changes}
     warnings += [

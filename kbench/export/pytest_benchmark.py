@@ -42,10 +42,6 @@ class _File(msgspec.Struct):
     datetime: str = ""
 
 
-def timed_metric(result: Result) -> str:
-    return "kernel_time_us" if "kernel_time_us" in result.comparable_metrics else "wall_time_us"
-
-
 def timer_and_extra_info(result: Result) -> tuple[str, Json]:
     extra_info: Json = {name: result.metrics[name] for name in _EXTRA_METRICS if name in result.metrics}
     extra_info |= {
@@ -55,7 +51,7 @@ def timer_and_extra_info(result: Result) -> tuple[str, Json]:
         "kbench_params": result.params,
         **conditions_fields(result),
     }
-    return _TIMERS[timed_metric(result)], extra_info
+    return _TIMERS[result.time_metric], extra_info
 
 
 def decode(content: bytes, source: PathLike) -> list[Result]:
@@ -112,7 +108,7 @@ def _restore_from_extra_info(result: Result, environment: Environment, extra_inf
 
 def encode(results: Sequence[Result]) -> bytes:
     """One run, which that tool matches by `fullname` alone."""
-    timed = [result for result in results if result.samples.get(timed_metric(result))]
+    timed = [result for result in results if result.samples.get(result.time_metric)]
     if not timed:
         raise BadInputError(
             "pytest-benchmark's format needs samples of kernel or wall time, and these results have none"
@@ -146,7 +142,7 @@ def _entry(result: Result, label: str) -> Json:
         "param": None,
         "extra_info": extra_info,
         "options": {"timer": timer},
-        "stats": _stats([time_us / 1e6 for time_us in result.samples[timed_metric(result)]]),
+        "stats": _stats([time_us / 1e6 for time_us in result.samples[result.time_metric]]),
     }
 
 

@@ -13,10 +13,11 @@ from typing import Any
 
 import pytest
 
-from kbench.export.pytest_benchmark import timed_metric, timer_and_extra_info
+from kbench.export.pytest_benchmark import timer_and_extra_info
 from kbench.families.functions import measure
 from kbench.results.result import Result
 from kbench.results.store import COLLECT_VARIABLE, add_to_store, default_store, hand_to_collector
+from kbench.timing.inputs import InputProbe
 from kbench.timing.settings import Settings
 
 _LONGEST_FILE_STEM = 150
@@ -45,16 +46,22 @@ def benchmark_kernels(
     """What `fn` returns, and its result. `call` runs it once, with its setup and arguments."""
     rounds = _round_options(request)
     options = _defaults(rounds, options, request) | options
-    _warm_up(call, rounds)
+
+    def call_and_restore() -> None:
+        probe = InputProbe(options["inputs"][0])
+        call()
+        probe.restore_overwritten()
+
+    _warm_up(call_and_restore, rounds)
     result = _measure(fn, options, rounds)
-    if timed_metric(result) != "kernel_time_us" and options.get("profile", True):
+    if result.time_metric != "kernel_time_us" and options.get("profile", True):
         cause = result.warnings[0].message
         pytest.fail(f"there is no kernel time: {cause}. profile=False benchmarks wall time.", pytrace=False)
     for notice in result.warnings:
         warnings.warn(warning(f"[{notice.code}] {notice.message}"), stacklevel=3)
     if request.config.getoption("kbench_save"):
         add_to_store(default_store(), [result])
-    benchmark.pedantic(call if benchmark.cprofile else lambda: None)  # registers the row, and profiles if asked
+    benchmark.pedantic(call_and_restore if benchmark.cprofile else lambda: None)  # this registers the row
     _feed(benchmark, result, rounds, options)
     return call(), result  # the call comes last, since it may overwrite its arguments
 
@@ -119,7 +126,7 @@ def _measure(fn: Callable[..., Any], options: dict[str, Any], rounds: RoundOptio
 
 def _feed(benchmark: Any, result: Result, rounds: RoundOptions, options: dict[str, Any]) -> None:
     """pytest-benchmark has no public way to take samples, so this checks that they arrived."""
-    times_s = [time_us / 1e6 for time_us in result.samples[timed_metric(result)]]
+    times_s = [time_us / 1e6 for time_us in result.samples[result.time_metric]]
     timer, extra_info = timer_and_extra_info(result)
     row = benchmark.stats
     row.stats.data[:] = times_s

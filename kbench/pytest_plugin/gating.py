@@ -52,7 +52,7 @@ def _limit_of_checks(checks: Sequence[Any], base: Sequence[Result]) -> float:
     """The strictest of --benchmark-compare-fail. One in seconds becomes a share that is too strict for no case."""
     from pytest_benchmark.utils import PercentageRegressionCheck
 
-    shortest_us = min((result.metrics[pytest_benchmark.timed_metric(result)] for result in base), default=0) or 1
+    shortest_us = min((result.time_us or 0 for result in base), default=0) or 1
     return min(
         check.threshold / 100 if isinstance(check, PercentageRegressionCheck) else check.threshold * 1e6 / shortest_us
         for check in checks

@@ -1,8 +1,8 @@
 """Results as plain text or Markdown."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from kbench.results.cases import numbered_apart
 from kbench.results.environment import Environment
 from kbench.results.metrics import label_of, metric_text
 from kbench.results.result import Params, Result, params_text
@@ -53,11 +53,7 @@ def row_labels(results: Sequence[Result]) -> tuple[str, list[str]]:
         labels = [", ".join(str(result.params.get(key, "-")) for key in keys) for result in results]
     else:
         heading, labels = "case", [f"{result.name} {params_text(_own(result, keys))}".strip() for result in results]
-    seen: Counter[str] = Counter()
-    for place, label in enumerate(labels):
-        seen[label] += 1
-        labels[place] += f" #{seen[label]}" if seen[label] > 1 else ""
-    return heading, labels
+    return heading, numbered_apart(labels)
 
 
 def _telling_params(results: Sequence[Result]) -> list[str]:

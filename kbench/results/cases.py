@@ -140,7 +140,17 @@ def short_labels(keys: Sequence[CaseKey]) -> list[str]:
     labels: dict[CaseKey, str] = {}
     for group in by_name.values():
         labels |= zip(group, _labels_within_name(group), strict=True)
-    return [labels[key] for key in keys]
+    return numbered_apart([labels[key] for key in keys])
+
+
+def numbered_apart(labels: Iterable[str]) -> list[str]:
+    """A label that has come before gets a number, as in "a #2", so that each row has its own."""
+    seen: Counter[str] = Counter()
+    distinct = []
+    for label in labels:
+        seen[label] += 1
+        distinct.append(f"{label} #{seen[label]}" if seen[label] > 1 else label)
+    return distinct
 
 
 def _labels_within_name(keys: Sequence[CaseKey]) -> list[str]:

@@ -32,7 +32,7 @@ class Method(msgspec.Struct, kw_only=True, omit_defaults=True):
     timed_from: str | None = None
 
     # Where the run stands among many
-    pair: int | None = None
+    pair: int | None = None  # only in files of 0.1.0
     sweep_point: str | None = None
 
     # Users read it like the object in the result file: method["timer"], method.get("cache"), dict(method).

@@ -100,8 +100,10 @@ class Hooks(ABC):
     def _open(self, running: Any) -> Any:
         if type(running) is not Running:
             return running
-        self._running[get_ident()].append(running)
-        running.span.__enter__()
+        stack = self._running[get_ident()]
+        if not (stack and stack[-1].includes_python):  # inside what counts whole, more spans would only slow it
+            stack.append(running)
+            running.span.__enter__()
         return None
 
     def _on_python_start(self, code: CodeType, offset: int) -> Any:
