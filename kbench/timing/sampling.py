@@ -155,7 +155,8 @@ class Sampler:
 
     def _wall_turn(self) -> None:
         # With no capture and no other case between them, one block leads straight into the next.
-        is_unbroken = len(self.tallies) == 1 and self.captures == self._captures_at_last_wall_turn
+        is_alone = len(self.tallies) == 1 and not self._has_fixed_turns
+        is_unbroken = is_alone and self.captures == self._captures_at_last_wall_turn
         self._captures_at_last_wall_turn = self.captures
         for runner, tally in self.tallies.items():
             if not self._is_timed_under_the_profiler(runner):
