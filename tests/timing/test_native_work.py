@@ -36,6 +36,14 @@ def rows(fn, **options):
     return {kernel.name: kernel.count / result.metrics["calls"] for kernel in result.kernels}
 
 
+class Registry:
+    def __contains__(self, key):
+        return spin_in_python(50)
+
+
+REGISTRY = Registry()
+
+
 def assign(array):
     array[:] = 2
 
@@ -85,6 +93,7 @@ def test_native_work_has_a_row(fn, expected):
         lambda: [0] * len(HOLDER.text),
         lambda: sum(number for number in HOLDER.numbers),
         lambda: [number for number in map(abs, HOLDER.numbers)],  # noqa: C416
+        lambda: [spin_in_python(50) in REGISTRY for _ in range(3)],
         lambda: json.dumps(HOLDER.numbers),
     ],
 )

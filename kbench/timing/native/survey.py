@@ -43,11 +43,15 @@ class _Spans:
         self.most_cpu_share = max(self.most_cpu_share, cpu_ns / max(1, elapsed_ns))
 
     @property
-    def is_slow(self) -> bool:
-        """The longest span is left out, since an interrupt or a cold cache can stretch any one."""
+    def typical_ns(self) -> float:
+        """The mean without the longest span, since an interrupt or a cold cache can stretch any one."""
         if self.count <= 1:
-            return self.total_ns >= _COLD_FACTOR * _SLOW_NS
-        return (self.total_ns - self.longest_ns) / (self.count - 1) >= _SLOW_NS
+            return self.total_ns / _COLD_FACTOR
+        return (self.total_ns - self.longest_ns) / (self.count - 1)
+
+    @property
+    def is_slow(self) -> bool:
+        return self.typical_ns >= _SLOW_NS
 
     @property
     def is_surely_slow(self) -> bool:
@@ -164,6 +168,8 @@ class _Survey(Hooks):
             if label == ITERATION_LABEL and not self._has_lazy_work:
                 continue
             is_slow = spans.is_surely_slow if label.startswith(UNKNOWN_LIBRARY) else spans.is_slow
+            if spans.calls_python:  # mostly an operator that a class defines in Python, with nothing native round it
+                is_slow = spans.typical_ns >= _COLD_FACTOR * _SLOW_NS
             if label and is_slow and not spans.is_waiting:
                 followed.append(spans)
                 work.operator_labels[key, offset] = label
