@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import uvloop
 
 from kbench.llm.driver import Run
-from kbench.llm.engines.engine import open_engine
+from kbench.llm.engines.choose import open_engine
 from kbench.llm.settings import MAX_IN_FLIGHT, Benchmark
 from kbench.llm.tokens import load_tokenizer
 from kbench.results.result import Result
