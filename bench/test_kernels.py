@@ -6,7 +6,7 @@ import torch
 from kbench.embeddings import EmbeddingBags, synthetic
 from kbench.embeddings.formats import ROW_BITS
 from kbench.embeddings.workload import Workload
-from kbench.models.load import load_model
+from kbench.models.choose import load_model
 from kbench.models.spec import BUILT_IN, ModelSpec
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -15,14 +15,14 @@ from kbench.cli.llm_options import (
     output_tokens_option,
     prompt_file_option,
     prompt_words_option,
-    shared_options,
+    request_options,
     total_requests_option,
 )
 from kbench.cli.output import Output
 from kbench.cli.values import POSITIVE, choice, flag_of, option_group, was_given
 from kbench.errors import BadInputError
 from kbench.imports import require_extra
-from kbench.llm.endpoint import PROTOCOLS
+from kbench.llm.address import PROTOCOLS
 from kbench.llm.prompts import DEFAULT_OUTPUT_TOKENS
 from kbench.llm.text import render_run
 from kbench.results.result import Result
@@ -41,7 +41,7 @@ _one_at_a_time_options = option_group(
     prompt_file_option,
     prompt_words_option,
     click.option("--iterations", "total_requests", type=POSITIVE, default=10, help="Requests to measure."),
-    shared_options(warmup_requests=1),
+    request_options(warmup_requests=1),
 )
 _rate_options = option_group(
     _engine_options,
@@ -70,7 +70,7 @@ def command() -> None:
 @dataset_option()
 @prompt_words_option
 @output_tokens_option(None, _OR_DATASET)
-@shared_options()
+@request_options()
 def run(**given: Any) -> None:
     """Any load, by concurrency or by rate."""
     _run(given)
@@ -97,7 +97,7 @@ def tpot(**given: Any) -> None:
 @prompt_file_option
 @prompt_words_option
 @output_tokens_option(DEFAULT_OUTPUT_TOKENS)
-@shared_options()
+@request_options()
 def rate_throughput(**given: Any) -> None:
     """Throughput at a set rate, with one prompt."""
     _run_preset(given)
@@ -107,7 +107,7 @@ def rate_throughput(**given: Any) -> None:
 @_rate_options
 @dataset_option(required=True)
 @output_tokens_option(None, "Most tokens in a reply.  [default: the dataset's]")
-@shared_options()
+@request_options()
 def rate_sampled_throughput(**given: Any) -> None:
     """Throughput at a set rate, with a dataset's prompts and lengths."""
     _run_preset(given)
@@ -117,7 +117,7 @@ def rate_sampled_throughput(**given: Any) -> None:
 @_rate_options
 @dataset_option(required=True)
 @output_tokens_option(2048)
-@shared_options(temperature=1, top_k=15)
+@request_options(temperature=1, top_k=15)
 def rate_sampled_output_throughput(**given: Any) -> None:
     """The same, but the model says when to stop.
 
@@ -155,13 +155,13 @@ def _uses_grpc(protocol: str | None, prefers_grpc: bool) -> bool:
 def _run(given: dict[str, Any], expects_full_length: bool = True) -> None:
     inputs = [Path(given[name]) for name in ("dataset", "prompt_file") if given.get(name)]
     output, benchmark = Output.take_from(given, inputs), benchmark_of(given, expects_full_length)
-    require_extra("serving", "uvloop", "grpc" if benchmark.endpoint.protocol == "grpc" else "aiohttp")
+    require_extra("serving", "uvloop", "grpc" if benchmark.address.protocol == "grpc" else "aiohttp")
     results: list[Result] = []
 
     def measure() -> list[Result]:
-        from kbench.llm.benchmark import run_benchmark
+        from kbench.llm.benchmark import benchmark_llm
 
-        results.extend(run_benchmark(benchmark, given.get("repeats", 1)))
+        results.extend(benchmark_llm(benchmark, given.get("repeats", 1)))
         return results
 
     try:

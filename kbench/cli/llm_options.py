@@ -8,11 +8,11 @@ import msgspec
 from kbench.cli.output import output_options
 from kbench.cli.values import POSITIVE, Decorator, Finite, choice, flag_of, option_group, was_given
 from kbench.errors import BadInputError, blaming
+from kbench.llm.address import PROTOCOLS, parse_address
 from kbench.llm.arrivals import ARRIVALS
-from kbench.llm.datasets import MAX_OUTPUT_TOKENS, Row, read_dataset, read_prompt
-from kbench.llm.endpoint import PROTOCOLS, parse_endpoint
+from kbench.llm.datasets import MAX_OUTPUT_TOKENS, DatasetRow, read_dataset, read_prompt
 from kbench.llm.prompts import DEFAULT_WORDS, MIN_WORDS, Prompts
-from kbench.llm.settings import MAX_IN_FLIGHT, Benchmark, Generation, Load
+from kbench.llm.settings import MAX_IN_FLIGHT, GenerationSettings, LlmSettings, Load
 
 ABOVE_ZERO = Finite(min=0.001)
 _MAX_PROMPT_WORDS = 10**7
@@ -54,7 +54,7 @@ def total_requests_option(default: int) -> Decorator:
     )
 
 
-def shared_options(warmup_requests: int = 0, temperature: float | None = None, top_k: int | None = None) -> Decorator:
+def request_options(warmup_requests: int = 0, temperature: float | None = None, top_k: int | None = None) -> Decorator:
     protocols = [protocol for own in PROTOCOLS.values() for protocol in own]
     return option_group(
         click.option("--model", help="[default: openai, the first one listed; triton, ensemble]"),
@@ -73,15 +73,15 @@ def shared_options(warmup_requests: int = 0, temperature: float | None = None, t
     )
 
 
-def benchmark_of(given: dict[str, Any], expects_full_length: bool = True) -> Benchmark:
+def benchmark_of(given: dict[str, Any], expects_full_length: bool = True) -> LlmSettings:
     """`given` holds the options of `kbench llm run`; a preset may lack those that it has no use for."""
     if not (given["model"] or "").isprintable():
         raise BadInputError("--model holds a line break or bytes that are not text; type it again")
-    return Benchmark(
+    return LlmSettings(
         name=f"llm-{click.get_current_context().command.name}",
-        endpoint=parse_endpoint(given["url"], given["engine"], given["protocol"], given["api_key"]),
+        address=parse_address(given["url"], given["engine"], given["protocol"], given["api_key"]),
         load=_load(given),
-        generation=Generation(
+        generation=GenerationSettings(
             **{name: given[name] for name in ("model", "temperature", "top_k", "ignore_eos")},
             extra_body=_extra_body(given["extra_body"]),
         ),
@@ -111,7 +111,7 @@ def _prompts(given: dict[str, Any]) -> Prompts:
     sources = [flag_of(name) for name in ("prompt_file", "dataset", "prompt_words") if was_given(name)]
     if len(sources) > 1:
         raise BadInputError(f"{' and '.join(sources)} each say what the prompts are; give one")
-    rows: list[Row] = []
+    rows: list[DatasetRow] = []
     if given.get("dataset") is not None:
         with blaming("--dataset"):
             rows = read_dataset(given["dataset"])
@@ -125,7 +125,7 @@ def _prompts(given: dict[str, Any]) -> Prompts:
     return Prompts(rows=rows, words=words, output_tokens=given["output_tokens"], exact=given["exact_prompts"])
 
 
-def _check_lengths(rows: list[Row], output_tokens: int | None) -> None:
+def _check_lengths(rows: list[DatasetRow], output_tokens: int | None) -> None:
     """A misspelt key must not turn quietly into a default length."""
     lacking = next((number for number, row in enumerate(rows, 1) if row.output_tokens is None), None)
     if lacking and not output_tokens:

@@ -7,25 +7,25 @@ from collections.abc import Callable, Iterator
 
 import uvloop
 
-from kbench.llm.driver import Run
+from kbench.llm.driver import LoadRun
 from kbench.llm.engines.choose import open_engine
-from kbench.llm.settings import MAX_IN_FLIGHT, Benchmark
+from kbench.llm.settings import MAX_IN_FLIGHT, LlmSettings
 from kbench.llm.tokens import load_tokenizer
 from kbench.results.result import Result
 
 _OTHER_FILES = 256
 
 
-def run_benchmark(benchmark: Benchmark, repeats: int = 1) -> list[Result]:
+def benchmark_llm(settings: LlmSettings, repeats: int = 1) -> list[Result]:
     """A result for each repeat. Ctrl-C ends the last one early, with `method["stopped_by"] == "interrupt"`."""
-    count_tokens = load_tokenizer(benchmark.tokenizer) if benchmark.tokenizer else None
-    runs: list[Run] = []
+    count_tokens = load_tokenizer(settings.tokenizer) if settings.tokenizer else None
+    runs: list[LoadRun] = []
 
     async def drive_all() -> None:
-        async with open_engine(benchmark) as engine:
+        async with open_engine(settings) as engine:
             for _ in range(repeats):
-                with _progress(benchmark.load.total_requests) as advance:
-                    runs.append(Run(engine, benchmark.load, benchmark.prompts, count_tokens is not None, advance))
+                with _progress(settings.load.total_requests) as advance:
+                    runs.append(LoadRun(engine, settings.load, settings.prompts, count_tokens is not None, advance))
                     await runs[-1].drive()
                 if runs[-1].stopped_by == "failures" or not any(exchange.ok for exchange in runs[-1].exchanges):
                     break
@@ -39,9 +39,9 @@ def run_benchmark(benchmark: Benchmark, repeats: int = 1) -> list[Result]:
         if not runs:
             raise
 
-    from kbench.llm.summary import summarise  # NumPy loads once the clock has stopped
+    from kbench.llm.summary import summarise_run  # NumPy loads once the clock has stopped
 
-    results = [summarise(benchmark, run, count_tokens) for run in runs]
+    results = [summarise_run(settings, run, count_tokens) for run in runs]
     if repeats > 1:
         for number, result in enumerate(results, 1):
             result.params["iteration"] = number

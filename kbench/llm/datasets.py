@@ -18,19 +18,19 @@ _Length = Annotated[int, msgspec.Meta(ge=1, le=MAX_OUTPUT_TOKENS)]
 _NEXT_VALUE = re.compile(r"[^\s\ufeff]")  # files joined with `cat` keep their byte order marks
 
 
-class Row(NamedTuple):
+class DatasetRow(NamedTuple):
     prompt: str
     output_tokens: int | None = None
 
 
-def read_prompt(path: PathLike) -> Row:
+def read_prompt(path: PathLike) -> DatasetRow:
     text = _read_text(path).replace("\r\n", "\n").rstrip("\n")
     if not text.strip():
         raise BadInputError(f"{path} is empty")
-    return Row(text)
+    return DatasetRow(text)
 
 
-def read_dataset(path: PathLike) -> list[Row]:
+def read_dataset(path: PathLike) -> list[DatasetRow]:
     rows = []
     try:
         for number, entry in enumerate(_entries(_read_text(path)), 1):
@@ -67,7 +67,7 @@ def _entries(text: str) -> Iterator[Any]:
         yield from value if isinstance(value, list) else [value]
 
 
-def _row(entry: Any) -> Row:
+def _row(entry: Any) -> DatasetRow:
     if isinstance(entry, str):
         entry = {"prompt": entry}
     if not isinstance(entry, dict):
@@ -82,6 +82,6 @@ def _row(entry: Any) -> Row:
     prompt = prompt.encode(errors="replace").decode()  # scraped chats hold halves of emoji, which UTF-8 cannot carry
     key = next((key for key in _LENGTH_KEYS if fields.get(key) is not None), None)
     try:
-        return Row(prompt, msgspec.convert(fields[key], _Length, strict=False) if key else None)
+        return DatasetRow(prompt, msgspec.convert(fields[key], _Length, strict=False) if key else None)
     except msgspec.ValidationError as error:
         raise BadInputError(f'"{key}" must be a whole number from 1 to {MAX_OUTPUT_TOKENS:,}') from error

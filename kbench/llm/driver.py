@@ -13,7 +13,7 @@ GIVE_UP_AFTER = 20
 _NO_TEXT = Failure("empty", "the reply held no text; a model that starts with hidden tokens needs more --output-tokens")
 
 
-class Run:
+class LoadRun:
     """Stays readable if it is cancelled, so that an interrupted run can be reported."""
 
     def __init__(

@@ -74,7 +74,7 @@ def _gaps_ms(replies: Sequence[Exchange]) -> list[float]:
     return gaps_ms.round(4).tolist()
 
 
-def time_metrics(samples: Mapping[str, Sequence[float]]) -> Metrics:
+def request_time_metrics(samples: Mapping[str, Sequence[float]]) -> Metrics:
     metrics: Metrics = {}
     for name, values in samples.items():
         metrics |= percentile_metrics(name.removesuffix("_ms"), values)

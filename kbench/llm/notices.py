@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from kbench.llm.exchange import Exchange
 from kbench.llm.metrics import Metrics
-from kbench.llm.settings import Benchmark
+from kbench.llm.settings import LlmSettings
 from kbench.results.result import Notice
 from kbench.units import percent_text, time_text
 
@@ -17,9 +17,9 @@ _SHORT_SHARE = 0.8
 _HARMLESS_TPOT_ERROR = 0.01
 
 
-def find_notices(benchmark: Benchmark, replies: Sequence[Exchange], metrics: Metrics) -> Iterator[Notice]:
+def find_notices(settings: LlmSettings, replies: Sequence[Exchange], metrics: Metrics) -> Iterator[Notice]:
     """`replies` are the measured requests that succeeded; there is at least one."""
-    yield from _on_the_client(benchmark, replies, metrics)
+    yield from _on_the_client(settings, replies, metrics)
     yield from _on_token_counts(replies)
     if metrics.get("chunk_gap_ms") == 0:
         yield Notice(
@@ -31,22 +31,22 @@ def find_notices(benchmark: Benchmark, replies: Sequence[Exchange], metrics: Met
         yield Notice(
             "prefix_cache",
             f"{percent_text(metrics['cached_input_pct'])} of input tokens came from the server's cache, which lowers "
-            f"ttft_ms; {'drop --exact-prompts' if benchmark.prompts.exact else 'try longer prompts'}",
+            f"ttft_ms; {'drop --exact-prompts' if settings.prompts.exact else 'try longer prompts'}",
         )
     asked = sum(reply.asked_tokens for reply in replies)
-    if benchmark.expects_full_length and metrics.get("output_tokens", asked) < _SHORT_SHARE * asked:
+    if settings.expects_full_length and metrics.get("output_tokens", asked) < _SHORT_SHARE * asked:
         yield Notice(
             "short_replies",
             f"the model stopped early, after {metrics['output_tokens']:,} of the {asked:,} tokens asked for; only "
             "those count. Try --ignore-eos, if the server takes it",
         )
-    if benchmark.targets_ms and "requests_per_s" in metrics and "goodput_per_s" not in metrics:
+    if settings.targets_ms and "requests_per_s" in metrics and "goodput_per_s" not in metrics:
         yield Notice("no_goodput", "a target is on a time that these replies do not show; use --max-latency-ms")
 
 
-def _on_the_client(benchmark: Benchmark, replies: Sequence[Exchange], metrics: Metrics) -> Iterator[Notice]:
+def _on_the_client(settings: LlmSettings, replies: Sequence[Exchange], metrics: Metrics) -> Iterator[Notice]:
     wait_ms = metrics.get("ttft_ms", metrics["latency_ms"])
-    if benchmark.load.qps:
+    if settings.load.qps:
         wait_ms -= metrics["send_delay_ms"]  # or a long delay would excuse itself
     harmless_ms = max(_HARMLESS_DELAY_MS, _HARMLESS_SHARE_OF_WAIT * wait_ms)
     lag_ms, cpu_pct = metrics.get("loop_lag_p99_ms", 0), metrics.get("client_cpu_pct", 0)
@@ -59,7 +59,7 @@ def _on_the_client(benchmark: Benchmark, replies: Sequence[Exchange], metrics: M
             f"kbench's own event loop {seen}, so these figures understate the server; give kbench a core of its own, "
             "or split the load over several processes",
         )
-    if not benchmark.load.qps:
+    if not settings.load.qps:
         idle_ms = sum(reply.send_delay_ms or 0 for reply in replies)
         idle_pct = 100 * idle_ms / (idle_ms + sum(reply.latency_ms or 0 for reply in replies))
         if idle_pct > _HARMLESS_IDLE_PCT:
@@ -71,7 +71,7 @@ def _on_the_client(benchmark: Benchmark, replies: Sequence[Exchange], metrics: M
         return
     late = sum((reply.send_delay_ms or 0) > harmless_ms for reply in replies)
     if late > _HARMLESS_SHARE_OF_WAIT * len(replies):
-        cap = "for a slot under --concurrency, " if benchmark.load.concurrency else ""
+        cap = "for a slot under --concurrency, " if settings.load.concurrency else ""
         yield Notice(
             "late_sends",
             f"{late:,} of {len(replies):,} requests waited {cap}for a connection or for kbench before they were sent; "

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from kbench.llm.datasets import Row
+from kbench.llm.datasets import DatasetRow
 from kbench.llm.exchange import Prompt
 from kbench.results.result import Params
 
@@ -32,7 +32,7 @@ _NOUNS = (  # noqa: SIM905
 class Prompts:
     """`rows` in turn, round and round; with none, made-up prompts of `words` words."""
 
-    rows: Sequence[Row] = ()
+    rows: Sequence[DatasetRow] = ()
     words: int = DEFAULT_WORDS
     output_tokens: int | None = None  # overrides the rows' own lengths
     exact: bool = False
@@ -43,26 +43,28 @@ class Prompts:
         return map(self._prompt, numbers, itertools.cycle(self.rows) if self.rows else _made_up(self.words))
 
     def params(self) -> Params:
-        lengths = {self._length_of(row) for row in self.rows or [Row("")]}
+        lengths = {self._length_of(row) for row in self.rows or [DatasetRow("")]}
         params: Params = {"output_tokens": lengths.pop() if len(lengths) == 1 else "dataset"}
         if not self.rows:
             return {**params, "prompt_words": self.words}
         return {**params, "prompts": digest(self.rows), "exact_prompts": self.exact}
 
-    def _length_of(self, row: Row) -> int:
+    def _length_of(self, row: DatasetRow) -> int:
         return self.output_tokens or row.output_tokens or DEFAULT_OUTPUT_TOKENS
 
-    def _prompt(self, number: int, row: Row) -> Prompt:
+    def _prompt(self, number: int, row: DatasetRow) -> Prompt:
         tag = f"{number:0{_TAG_DIGITS}}"[::-1][:_TAG_DIGITS]  # the digit that changes comes first
         return Prompt(row.prompt if self.exact else f"{tag} {row.prompt}", self._length_of(row))
 
 
-def _made_up(words: int) -> Iterator[Row]:
+def _made_up(words: int) -> Iterator[DatasetRow]:
     """Slices of one text that is drawn beforehand, so that a long prompt does not delay its send."""
     count = words - MIN_WORDS
     nouns = random.Random().choices(_NOUNS, k=count + _VARIANTS)
     text, starts = " ".join([*nouns, ""]), array("q", itertools.accumulate((len(n) + 1 for n in nouns), initial=0))
-    return (Row(text[starts[first] : starts[first + count]] + _TASK) for first in itertools.cycle(range(_VARIANTS)))
+    return (
+        DatasetRow(text[starts[first] : starts[first + count]] + _TASK) for first in itertools.cycle(range(_VARIANTS))
+    )
 
 
 def digest(value: object) -> str:

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from kbench.llm.endpoint import Endpoint
+from kbench.llm.address import ServerAddress
 from kbench.llm.prompts import Prompts
 
 MAX_IN_FLIGHT = 20_000  # a connection each, and a machine has about 28,000 ports for them
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generation:
+class GenerationSettings:
     """What every request asks for, beside its prompt and length."""
 
     model: str | None = None
@@ -41,11 +41,11 @@ class Load:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Benchmark:
+class LlmSettings:
     name: str
-    endpoint: Endpoint
+    address: ServerAddress
     prompts: Prompts
-    generation: Generation
+    generation: GenerationSettings
     load: Load
     targets_ms: dict[str, float] = field(default_factory=dict)  # by metric: ttft_ms, tpot_ms or latency_ms
     tokenizer: str | None = None

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import PureWindowsPath
 
 from kbench.llm import metrics as figures
-from kbench.llm.driver import Run
-from kbench.llm.endpoint import Endpoint
+from kbench.llm.address import ServerAddress
+from kbench.llm.driver import LoadRun
 from kbench.llm.exchange import Exchange
 from kbench.llm.notices import find_notices
 from kbench.llm.prompts import digest
-from kbench.llm.settings import Benchmark, without_nulls
+from kbench.llm.settings import LlmSettings, without_nulls
 from kbench.llm.tokens import TokenCounter, fill_in_counts
 from kbench.results.environment import current_environment
 from kbench.results.method import Method
@@ -21,13 +21,13 @@ from kbench.units import counted
 _CAUSES_QUOTED = 3
 
 
-def summarise(benchmark: Benchmark, run: Run, count_tokens: TokenCounter | None) -> Result:
+def summarise_run(settings: LlmSettings, run: LoadRun, count_tokens: TokenCounter | None) -> Result:
     fill_in_counts([exchange for exchange in run.exchanges if exchange.ok], count_tokens)
     measured = [exchange for exchange in run.exchanges if exchange.measured]
     replies = [exchange for exchange in measured if exchange.ok]
-    params = _params(benchmark, run)
+    params = _params(settings, run)
     result = Result(
-        name=benchmark.name,
+        name=settings.name,
         params=params,
         description=_description(params),
         method=Method(stopped_by=run.stopped_by, warmup_requests=len(run.exchanges) - len(measured)),
@@ -38,31 +38,31 @@ def summarise(benchmark: Benchmark, run: Run, count_tokens: TokenCounter | None)
         result.metrics = figures.request_counts(lost)
         warmed_up = any(exchange.ok for exchange in run.exchanges)
         verdict = "no measured request succeeded" if warmed_up else "every request failed"
-        causes = _causes(lost, benchmark.endpoint)
+        causes = _causes(lost, settings.address)
         result.error = f"{verdict}: {causes}" if causes else "interrupted before a measured request ended"
         return result
     window = figures.window_of(run.exchanges, run.load.duration_s if run.stopped_by == "duration" else None)
     result.samples = figures.time_samples(replies)
     result.metrics = {
-        **figures.time_metrics(result.samples),
-        **(figures.rate_metrics(run.exchanges, window, benchmark.targets_ms) if window else {}),
+        **figures.request_time_metrics(result.samples),
+        **(figures.rate_metrics(run.exchanges, window, settings.targets_ms) if window else {}),
         **figures.request_counts(measured),
         **figures.token_counts(replies),
         **figures.client_metrics(run.watch),
     }
     result.method.token_source = " and ".join(sorted({reply.token_source for reply in replies}))
     result.method.timed_from = "scheduled send" if run.load.qps else "send"
-    result.warnings = [*_on_losses(benchmark, run), *run.engine.notices]
-    result.warnings += find_notices(benchmark, replies, result.metrics)
+    result.warnings = [*_on_losses(settings, run), *run.engine.notices]
+    result.warnings += find_notices(settings, replies, result.metrics)
     return result
 
 
-def _on_losses(benchmark: Benchmark, run: Run) -> list[Notice]:
+def _on_losses(settings: LlmSettings, run: Run) -> list[Notice]:
     notices = []
     for measured, kind in ((True, "requests"), (False, "warmup requests")):
         exchanges = [exchange for exchange in run.exchanges if exchange.measured == measured]
         if failed := sum(exchange.failure is not None for exchange in exchanges):
-            causes = _causes(exchanges, benchmark.endpoint)
+            causes = _causes(exchanges, settings.address)
             message = f"{failed:,} of {len(exchanges):,} {kind} failed, and add to no time or rate: {causes}"
             notices.append(Notice("failed_requests", message))
     if run.stopped_by == "failures":
@@ -74,31 +74,31 @@ def _on_losses(benchmark: Benchmark, run: Run) -> list[Notice]:
     return notices
 
 
-def _causes(exchanges: Sequence[Exchange], endpoint: Endpoint) -> str:
+def _causes(exchanges: Sequence[Exchange], address: ServerAddress) -> str:
     """The commonest causes, each with the first message that came with it."""
     failures = [exchange.failure for exchange in exchanges if exchange.failure]
     messages = dict(reversed(failures))
     commonest = Counter(failure.cause for failure in failures).most_common(_CAUSES_QUOTED)
-    return "; ".join(f"{endpoint.redact(messages[cause])} ({cause}: {count:,})" for cause, count in commonest)
+    return "; ".join(f"{address.redact(messages[cause])} ({cause}: {count:,})" for cause, count in commonest)
 
 
-def _params(benchmark: Benchmark, run: Run) -> Params:
+def _params(settings: LlmSettings, run: Run) -> Params:
     load = {name: value for name, value in dataclasses.asdict(run.load).items() if value and name != "timeout_s"}
     if not run.load.qps:
         load.pop("arrivals")
     if run.load.arrivals != "poisson":
         load.pop("seed", None)
-    extra_body = benchmark.generation.extra_body
+    extra_body = settings.generation.extra_body
     return without_nulls(
         {
-            "engine": benchmark.endpoint.engine,
+            "engine": settings.address.engine,
             "protocol": run.engine.protocol,
             "model": _without_folders(run.engine.model),
             **load,
-            **benchmark.prompts.params(),
-            **benchmark.generation.sampling(),
+            **settings.prompts.params(),
+            **settings.generation.sampling(),
             "extra_body": digest(extra_body) if extra_body else None,
-            **{f"max_{name}": limit_ms for name, limit_ms in benchmark.targets_ms.items()},
+            **{f"max_{name}": limit_ms for name, limit_ms in settings.targets_ms.items()},
         }
     )
 

@@ -7,8 +7,8 @@ import torch
 
 from kbench.families.family import Candidate, Family, Lineup
 from kbench.models.anatomy import Launch, dissect
+from kbench.models.choose import load_model, model_params, reporting_failure
 from kbench.models.costs import Cost
-from kbench.models.load import load_model, model_params, reporting_failure
 from kbench.models.model import ByKeyword, Model
 from kbench.models.roofline import Roofs, labelled_kernels
 from kbench.models.spec import ModelSpec

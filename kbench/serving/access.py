@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from kbench.errors import BadInputError
-from kbench.llm.endpoint import checked_key
+from kbench.llm.address import checked_key
 from kbench.serving.schemas import HttpError
 
 

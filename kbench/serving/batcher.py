@@ -11,7 +11,7 @@ from kbench.serving.pipeline import Job, Pipeline
 from kbench.serving.tasks.task import Task, Work
 
 
-class Outcome(NamedTuple):
+class BatchShare(NamedTuple):
     """A request waits for its whole batch, so the batch's times are its own."""
 
     outputs: Any
@@ -24,14 +24,14 @@ class Batcher:
 
     def __init__(self, task: Task, pipeline: Pipeline, batch_size: int) -> None:
         self._task, self._pipeline, self._batch_size = task, pipeline, batch_size
-        self._waiting: dict[Work, asyncio.Future[Outcome]] = {}
+        self._waiting: dict[Work, asyncio.Future[BatchShare]] = {}
         self._suspects: set[Work] = set()
         self._running = 0
         self._is_paused = False
         self._idle = asyncio.Event()
         self._idle.set()
 
-    async def run(self, work: Work) -> Outcome:
+    async def run(self, work: Work) -> BatchShare:
         future = self._waiting[work] = asyncio.get_running_loop().create_future()
         self._dispatch()
         try:
@@ -79,7 +79,7 @@ class Batcher:
                 room -= work.rows
         return batch
 
-    def _finish(self, batch: dict[Work, asyncio.Future[Outcome]], collate_ms: float, job: Job) -> None:
+    def _finish(self, batch: dict[Work, asyncio.Future[BatchShare]], collate_ms: float, job: Job) -> None:
         self._running -= 1
         if not self._running:
             self._idle.set()
@@ -92,10 +92,10 @@ class Batcher:
         else:
             for future, outputs in zip(batch.values(), parts, strict=True):
                 if not future.done():
-                    future.set_result(Outcome(outputs, job.stages_ms, collate_ms))
+                    future.set_result(BatchShare(outputs, job.stages_ms, collate_ms))
         self._dispatch()
 
-    def _fail(self, batch: dict[Work, asyncio.Future[Outcome]], error: Exception) -> None:
+    def _fail(self, batch: dict[Work, asyncio.Future[BatchShare]], error: Exception) -> None:
         """One request may have broken the batch, so each gets a turn alone."""
         waiting = {work: future for work, future in batch.items() if not future.done()}
         again = {work: future for work, future in waiting.items() if len(batch) > 1 and work.can_run_again}

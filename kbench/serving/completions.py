@@ -14,7 +14,7 @@ from kbench.errors import describe
 from kbench.serving.batcher import post_to
 from kbench.serving.endpoint import Endpoint
 from kbench.serving.schemas import CompletionRequest, GenerationRequest
-from kbench.serving.tasks.text import Generation, TextGeneration
+from kbench.serving.tasks.text import GenerationWork, TextGeneration
 
 _PART_OF_A_CHARACTER = "\ufffd"
 
@@ -51,7 +51,7 @@ class TextStream:
 
 
 class Completion:
-    def __init__(self, endpoint: Endpoint, request: CompletionRequest, work: Generation) -> None:
+    def __init__(self, endpoint: Endpoint, request: CompletionRequest, work: GenerationWork) -> None:
         self._endpoint, self._request, self._work = endpoint, request, work
         self._head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion", "created": int(time.time())}
         self._head["model"] = endpoint.name

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kbench.models.load import reporting_failure
+from kbench.models.choose import reporting_failure
 from kbench.serving.batcher import Batcher
 from kbench.serving.config import EndpointConfig
 from kbench.serving.pipeline import Pipeline

@@ -29,7 +29,7 @@ _DEEPSPARSE_NAMES = {"latency": "total_inference", "compute": "engine_forward"}
 
 
 @dataclass
-class Run:
+class EndpointRun:
     params: Params
     pool: list[Any]
     rows: int
@@ -51,7 +51,9 @@ class Run:
         )
 
 
-async def run_benchmark(endpoint: Endpoint, options: BenchmarkRequest, endpoints: Sequence[Endpoint]) -> Run:
+async def benchmark_endpoint(
+    endpoint: Endpoint, options: BenchmarkRequest, endpoints: Sequence[Endpoint]
+) -> EndpointRun:
     run, _ = await endpoint.aside(_planned, endpoint, options)
     start_s = time.perf_counter()
     if options.warmup_time:
@@ -64,11 +66,11 @@ async def run_benchmark(endpoint: Endpoint, options: BenchmarkRequest, endpoints
     return run
 
 
-def deepsparse_reply(run: Run, options: BenchmarkRequest) -> list[Any]:
+def deepsparse_reply(run: EndpointRun, options: BenchmarkRequest) -> list[Any]:
     return [run.inferences, run.timings.duration_s, options.num_streams]
 
 
-async def kbench_result(endpoint: Endpoint, run: Run, endpoints: Sequence[Endpoint]) -> Result:
+async def kbench_result(endpoint: Endpoint, run: EndpointRun, endpoints: Sequence[Endpoint]) -> Result:
     device = endpoint.pipeline.device
     result = Result(
         name="serve",
@@ -98,7 +100,7 @@ async def kbench_result(endpoint: Endpoint, run: Run, endpoints: Sequence[Endpoi
     return result
 
 
-def _planned(endpoint: Endpoint, options: BenchmarkRequest) -> Run:
+def _planned(endpoint: Endpoint, options: BenchmarkRequest) -> EndpointRun:
     task = endpoint.task
     params = task.benchmark_params(options)
     pool = [task.dummy_request(options, seed) for seed in range(_POOL_REQUESTS)]
@@ -109,11 +111,11 @@ def _planned(endpoint: Endpoint, options: BenchmarkRequest) -> Run:
     served_by: Params = {"num_workers": endpoint.pipeline.num_workers, "max_batch_size": endpoint.config.batch_size}
     served_by |= {"threads": torch.get_num_threads()} if torch.get_num_threads() != 1 else {}
     params = {"task": endpoint.config.task, **task.params, "batch_size": rows, **served_by, **params}
-    return Run(params | {"num_streams": options.num_streams}, pool, rows)
+    return EndpointRun(params | {"num_streams": options.num_streams}, pool, rows)
 
 
 async def _keep_streams_busy(
-    endpoint: Endpoint, run: Run, num_streams: int, duration_s: float, record: Callable[[Served], None]
+    endpoint: Endpoint, run: EndpointRun, num_streams: int, duration_s: float, record: Callable[[Served], None]
 ) -> None:
     """Each stream sends a request at least, and another as soon as it has the reply."""
     numbers, deadline_s = itertools.count(), time.perf_counter() + duration_s
@@ -132,7 +134,7 @@ async def _keep_streams_busy(
         raise errors.exceptions[0] from None
 
 
-def _add_kernels(endpoint: Endpoint, run: Run, result: Result) -> None:
+def _add_kernels(endpoint: Endpoint, run: EndpointRun, result: Result) -> None:
     """One request's compute, alone and after the timed run, since the profiler slows what it watches."""
     task, device = endpoint.task, endpoint.pipeline.device
     inputs: Any = ()

@@ -13,7 +13,7 @@ import torch
 from kbench.errors import KbenchError
 from kbench.families.family import Candidate, Family, Lineup
 from kbench.llm.arrivals import arrival_times_s
-from kbench.models.load import load_model, model_params, reporting_failure
+from kbench.models.choose import load_model, model_params, reporting_failure
 from kbench.models.model import Inputs, Model
 from kbench.models.spec import ModelSpec
 from kbench.results.environment import usable_cpu_count

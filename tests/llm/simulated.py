@@ -5,12 +5,12 @@ import contextlib
 import selectors
 from unittest import mock
 
-from kbench.llm.driver import Run
-from kbench.llm.endpoint import parse_endpoint
+from kbench.llm.address import parse_address
+from kbench.llm.driver import LoadRun
 from kbench.llm.exchange import RequestError
 from kbench.llm.prompts import Prompts
-from kbench.llm.settings import Benchmark, Generation, Load
-from kbench.llm.summary import summarise
+from kbench.llm.settings import GenerationSettings, LlmSettings, Load
+from kbench.llm.summary import summarise_run
 
 
 class _Clock(selectors.DefaultSelector):
@@ -52,11 +52,11 @@ class Server:
 
 
 def simulate(server, tokens=11, targets_ms=None, interrupt_s=None, **load):
-    benchmark = Benchmark(
+    settings = LlmSettings(
         name="llm",
-        endpoint=parse_endpoint("nowhere.invalid", "openai"),
+        address=parse_address("nowhere.invalid", "openai"),
         prompts=Prompts(output_tokens=tokens),
-        generation=Generation(),
+        generation=GenerationSettings(),
         load=Load(**load),
         targets_ms=targets_ms or {},
     )
@@ -72,6 +72,6 @@ def simulate(server, tokens=11, targets_ms=None, interrupt_s=None, **load):
         contextlib.suppress(TimeoutError),
     ):
         loop.time = now_s
-        run = Run(server, benchmark.load, benchmark.prompts)
+        run = LoadRun(server, settings.load, settings.prompts)
         loop.run_until_complete(asyncio.wait_for(run.drive(), interrupt_s))
-    return summarise(benchmark, run, None)
+    return summarise_run(settings, run, None)

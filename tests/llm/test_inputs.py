@@ -5,14 +5,14 @@ import pytest
 
 from kbench.errors import BadInputError
 from kbench.llm import datasets
-from kbench.llm.datasets import Row, read_dataset, read_prompt
-from kbench.llm.endpoint import parse_endpoint
+from kbench.llm.address import parse_address
+from kbench.llm.datasets import DatasetRow, read_dataset, read_prompt
 from kbench.llm.engines.triton_model import Tensor, TritonModel
 from kbench.llm.exchange import Prompt
 from kbench.llm.prompts import Prompts
-from kbench.llm.settings import Generation
+from kbench.llm.settings import GenerationSettings
 
-ROWS = [Row("Café\u2028語?", 12), Row('two\n"lines"', 7)]
+ROWS = [DatasetRow("Café\u2028語?", 12), DatasetRow('two\n"lines"', 7)]
 ENTRIES = [{"prompt": prompt, "output_len": length} for prompt, length in ROWS]
 LINES = "\n".join(json.dumps(entry, ensure_ascii=False) for entry in ENTRIES)
 
@@ -45,7 +45,7 @@ def test_datasets_as_people_save_them(saved, content):
 
 
 def test_bare_prompts_and_half_an_emoji(saved):
-    assert read_dataset(saved(r'["a", "b \ud83d"]')) == [Row("a"), Row("b ?")]
+    assert read_dataset(saved(r'["a", "b \ud83d"]')) == [DatasetRow("a"), DatasetRow("b ?")]
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_a_file_past_the_limit(saved, monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_prompt_file_from_any_editor(saved, encoding):
-    assert read_prompt(saved("  Café\r\nau lait\r\n".encode(encoding))) == Row("  Café\nau lait")
+    assert read_prompt(saved("  Café\r\nau lait\r\n".encode(encoding))) == DatasetRow("  Café\nau lait")
 
 
 def test_prompts_keep_their_text_and_lengths_and_go_round():
@@ -100,8 +100,8 @@ def test_prompts_keep_their_text_and_lengths_and_go_round():
     ],
 )
 def test_urls_as_people_type_them(url, engine, protocol, base):
-    endpoint = parse_endpoint(url, engine)
-    assert (endpoint.protocol, endpoint.url("")) == (protocol, base)
+    address = parse_address(url, engine)
+    assert (address.protocol, address.url("")) == (protocol, base)
 
 
 @pytest.mark.parametrize(
@@ -109,24 +109,24 @@ def test_urls_as_people_type_them(url, engine, protocol, base):
 )
 def test_bad_urls(url):
     with pytest.raises(BadInputError, match="URL") as refusal:
-        parse_endpoint(url, "openai")
+        parse_address(url, "openai")
     assert "secret" not in str(refusal.value)
 
 
 def test_messages_lose_the_key_and_the_address():
-    endpoint = parse_endpoint("gpu:8000", "openai", api_key="x")
-    assert endpoint.redact("key x exceeds\n max_gpus at gpu:8000") == "key <hidden> exceeds max_gpus at <server>"
+    address = parse_address("gpu:8000", "openai", api_key="x")
+    assert address.redact("key x exceeds\n max_gpus at gpu:8000") == "key <hidden> exceeds max_gpus at <server>"
 
 
 def test_messages_lose_paths_and_the_ends_of_a_masked_key():
-    redact = parse_endpoint("gpu", "openai").redact
+    redact = parse_address("gpu", "openai").redact
     assert redact("Wrong key: sk-ab12****wxyz.") == "Wrong key: <hidden>."
     assert redact("no `/home/me/llama` or org/name at /v1/models") == "no `.../llama` or org/name at /v1/models"
 
 
 def test_the_vllm_backend_gets_its_settings_as_json():
     names = ("text_input", "stream", "sampling_parameters", "exclude_input_in_output")
-    model = TritonModel([Tensor(name, "BYTES") for name in names], Generation(top_k=2), streams=True)
+    model = TritonModel([Tensor(name, "BYTES") for name in names], GenerationSettings(top_k=2), streams=True)
     assert model.values(Prompt("hi", 5)) == {
         "text_input": "hi",
         "stream": True,
@@ -137,5 +137,5 @@ def test_the_vllm_backend_gets_its_settings_as_json():
 
 
 def test_a_key_in_the_urls_query_is_hidden_too():
-    redact = parse_endpoint("gpu/v1?version=2&key=abc%2Bdef123", "openai").redact
+    redact = parse_address("gpu/v1?version=2&key=abc%2Bdef123", "openai").redact
     assert redact("2 bad keys: abc+def123 and abc%2Bdef123") == "2 bad keys: <hidden> and <hidden>"

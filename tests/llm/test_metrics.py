@@ -163,7 +163,7 @@ def test_one_long_stall_shows_in_the_lag():
 def test_quantiles_stand_for_a_long_runs_gaps():
     gaps_s = np.random.default_rng(0).exponential(0.01, 50_000)
     samples = figures.time_samples([reply([0.0, *np.cumsum(gaps_s)])])
-    metrics = figures.time_metrics(samples)
+    metrics = figures.request_time_metrics(samples)
     assert len(samples["chunk_gap_ms"]) == figures.MAX_GAP_SAMPLES
     found = [metrics[f"chunk_gap{rank}_ms"] for rank in ("", "_p90", "_p99")]
     assert found == approx(1e3 * np.quantile(gaps_s, [0.5, 0.9, 0.99]), abs=1e-3)

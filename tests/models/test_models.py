@@ -7,8 +7,8 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from kbench.models.anatomy import Launch, dissect
+from kbench.models.choose import load_model
 from kbench.models.costs import Cost
-from kbench.models.load import load_model
 from kbench.models.roofline import Roofs, labelled_kernels
 from kbench.models.spec import ModelSpec
 from kbench.timing.case import Case

@@ -18,7 +18,7 @@ import transformers
 from PIL import Image
 
 from kbench.errors import BadInputError
-from kbench.models.load import load_model
+from kbench.models.choose import load_model
 from kbench.models.spec import ModelSpec
 from kbench.results.files import decode_results
 from kbench.serving import server as server_module

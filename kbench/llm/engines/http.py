@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import aiohttp
 import msgspec
 
-from kbench.llm.endpoint import Endpoint
+from kbench.llm.address import ServerAddress
 from kbench.llm.engines.sse import EventParser
 from kbench.llm.exchange import Exchange, RequestError, now_s
 
@@ -26,13 +26,13 @@ _ERROR_BYTES = 1 << 16
 _OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
 
 
-def new_session(endpoint: Endpoint) -> aiohttp.ClientSession:
+def new_session(address: ServerAddress) -> aiohttp.ClientSession:
     tracing = aiohttp.TraceConfig()
     tracing.on_request_chunk_sent.append(_note_send)
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION_S),
         # Compression would hold tokens back, and a cookie could tie every request to one replica.
-        headers={"content-type": "application/json", "accept-encoding": "identity", **endpoint.headers},
+        headers={"content-type": "application/json", "accept-encoding": "identity", **address.headers},
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(),
         trace_configs=[tracing],
@@ -47,13 +47,13 @@ async def _note_send(_session: aiohttp.ClientSession, context: SimpleNamespace, 
 
 
 class Client:
-    def __init__(self, session: aiohttp.ClientSession, endpoint: Endpoint) -> None:
-        self._session, self.endpoint = session, endpoint
+    def __init__(self, session: aiohttp.ClientSession, address: ServerAddress) -> None:
+        self._session, self.address = session, address
 
     async def get(self, route: str, kind: type[Message], timeout_s: float) -> Message:
         try:
             with _explained():
-                url = self.endpoint.url(route)
+                url = self.address.url(route)
                 async with asyncio.timeout(timeout_s), self._session.get(url, allow_redirects=False) as response:
                     await _check_status(response)
                     return decode(msgspec.json.Decoder(kind), await response.read())

@@ -6,11 +6,11 @@ from typing import Any
 import msgspec
 
 from kbench.errors import KbenchError
-from kbench.llm.endpoint import OPENAI_ROUTES
+from kbench.llm.address import OPENAI_ROUTES
 from kbench.llm.engines.engine import Engine
 from kbench.llm.engines.http import Client, decode, server_message
 from kbench.llm.exchange import Exchange, Prompt, RequestError, TokenCount, told
-from kbench.llm.settings import Generation, without_nulls
+from kbench.llm.settings import GenerationSettings, without_nulls
 from kbench.results.result import Notice
 
 _FAILED_FINISHES = ("abort", "cancelled", "error", "timeout")
@@ -58,18 +58,18 @@ class _Chunk(msgspec.Struct):
     object: str | None = None
 
 
-class _Model(msgspec.Struct):
+class _ListedModel(msgspec.Struct):
     id: str
 
 
 class _Models(msgspec.Struct):
-    data: list[_Model]
+    data: list[_ListedModel]
 
 
 _CHUNKS = msgspec.json.Decoder(_Chunk)
 
 
-async def connect(client: Client, generation: Generation, timeout_s: float) -> Engine:
+async def connect(client: Client, generation: GenerationSettings, timeout_s: float) -> Engine:
     return _OpenAI(client, generation, generation.model or await _first_model(client, timeout_s))
 
 
@@ -77,7 +77,7 @@ async def _first_model(client: Client, timeout_s: float) -> str:
     try:
         listed = (await client.get("/models", _Models, timeout_s)).data
     except RequestError as error:
-        reason = client.endpoint.redact(str(error))
+        reason = client.address.redact(str(error))
         raise KbenchError(f"cannot list the server's models ({reason}); check the URL, or pass --model") from None
     if not listed:
         raise KbenchError("the server lists no models; pass --model")
@@ -85,10 +85,10 @@ async def _first_model(client: Client, timeout_s: float) -> str:
 
 
 class _OpenAI:
-    def __init__(self, client: Client, generation: Generation, model: str) -> None:
-        self.model, self.protocol = model, client.endpoint.protocol or "chat"
+    def __init__(self, client: Client, generation: GenerationSettings, model: str) -> None:
+        self.model, self.protocol = model, client.address.protocol or "chat"
         self.notices: list[Notice] = []
-        self._client, self._url = client, client.endpoint.url(OPENAI_ROUTES[self.protocol])
+        self._client, self._url = client, client.address.url(OPENAI_ROUTES[self.protocol])
         self._fields = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
         self._fields |= generation.sampling() | generation.extra_body
 

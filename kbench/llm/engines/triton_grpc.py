@@ -8,12 +8,12 @@ from typing import Any
 import grpc
 
 from kbench.errors import BadInputError
-from kbench.llm.endpoint import Endpoint
+from kbench.llm.address import ServerAddress
 from kbench.llm.engines import triton_messages as messages
 from kbench.llm.engines.engine import Engine
 from kbench.llm.engines.triton_model import DEFAULT_MODEL, USUAL_INPUTS, Tensor, TritonModel, record_response
 from kbench.llm.exchange import Exchange, Prompt, RequestError, now_s
-from kbench.llm.settings import Generation
+from kbench.llm.settings import GenerationSettings
 
 _CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),  # as over HTTP: a proxy would be measured too
@@ -28,18 +28,18 @@ _FORMATS = {
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 
 
-def new_channel(endpoint: Endpoint) -> Any:
-    if endpoint.base.scheme in ("https", "grpcs"):
-        return grpc.aio.secure_channel(endpoint.base.netloc, grpc.ssl_channel_credentials(), _CHANNEL_OPTIONS)
-    return grpc.aio.insecure_channel(endpoint.base.netloc, _CHANNEL_OPTIONS)
+def new_channel(address: ServerAddress) -> Any:
+    if address.base.scheme in ("https", "grpcs"):
+        return grpc.aio.secure_channel(address.base.netloc, grpc.ssl_channel_credentials(), _CHANNEL_OPTIONS)
+    return grpc.aio.insecure_channel(address.base.netloc, _CHANNEL_OPTIONS)
 
 
-async def connect(channel: Any, endpoint: Endpoint, generation: Generation, timeout_s: float) -> Engine:
+async def connect(channel: Any, address: ServerAddress, generation: GenerationSettings, timeout_s: float) -> Engine:
     async def ask(method: str, response_type: Any) -> Any:
         call = channel.unary_unary(f"{messages.SERVICE}/{method}", _encode, response_type.FromString)
         return await call(messages.ModelRequest(name=name), timeout=timeout_s, metadata=headers)
 
-    headers = tuple(endpoint.headers.items())
+    headers = tuple(address.headers.items())
     name, inputs, decoupled = generation.model or DEFAULT_MODEL, USUAL_INPUTS, True
     with contextlib.suppress(grpc.aio.AioRpcError):
         found = await ask("ModelMetadata", messages.ModelMetadataResponse)

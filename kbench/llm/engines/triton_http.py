@@ -10,7 +10,7 @@ from kbench.llm.engines.engine import Engine
 from kbench.llm.engines.http import Client, decode, server_message
 from kbench.llm.engines.triton_model import DEFAULT_MODEL, USUAL_INPUTS, Tensor, TritonModel, record_response
 from kbench.llm.exchange import Exchange, Prompt, RequestError, TokenCount
-from kbench.llm.settings import Generation
+from kbench.llm.settings import GenerationSettings
 
 
 class _Metadata(msgspec.Struct):
@@ -34,15 +34,15 @@ class _Response(msgspec.Struct):
 _RESPONSES = msgspec.json.Decoder(_Response)
 
 
-async def connect(client: Client, generation: Generation, timeout_s: float) -> Engine:
+async def connect(client: Client, generation: GenerationSettings, timeout_s: float) -> Engine:
     name = generation.model or DEFAULT_MODEL
     route, inputs, decoupled = f"/v2/models/{quote(name, safe='')}", USUAL_INPUTS, True
     with contextlib.suppress(RequestError):
         inputs = (await client.get(route, _Metadata, timeout_s)).inputs
         decoupled = (await client.get(f"{route}/config", _Config, timeout_s)).model_transaction_policy.decoupled
-    protocol = client.endpoint.protocol or ("generate-stream" if decoupled else "generate")
+    protocol = client.address.protocol or ("generate-stream" if decoupled else "generate")
     model = TritonModel(inputs, generation, streams=decoupled and protocol == "generate-stream")
-    return _TritonHttp(client, name, protocol, model, client.endpoint.url(f"{route}/{protocol.replace('-', '_')}"))
+    return _TritonHttp(client, name, protocol, model, client.address.url(f"{route}/{protocol.replace('-', '_')}"))
 
 
 class _TritonHttp:

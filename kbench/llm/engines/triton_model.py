@@ -6,7 +6,7 @@ import msgspec
 
 from kbench.errors import BadInputError
 from kbench.llm.exchange import Exchange, Prompt, told
-from kbench.llm.settings import Generation, without_nulls
+from kbench.llm.settings import GenerationSettings, without_nulls
 from kbench.results.result import Notice
 
 DEFAULT_MODEL = "ensemble"
@@ -37,7 +37,7 @@ USUAL_INPUTS = [
 class TritonModel:
     """TensorRT-LLM has an input for each setting; the vLLM backend takes them as JSON in `sampling_parameters`."""
 
-    def __init__(self, inputs: list[Tensor], generation: Generation, streams: bool) -> None:
+    def __init__(self, inputs: list[Tensor], generation: GenerationSettings, streams: bool) -> None:
         self.inputs = {tensor.name: tensor for tensor in inputs}
         self.streams = streams
         if "text_input" not in self.inputs:

@@ -9,7 +9,7 @@ import torch
 from kbench.embeddings.bags import EmbeddingBags
 from kbench.embeddings.requests import find_offset_fault
 from kbench.errors import BadInputError
-from kbench.models.load import load_model, model_params
+from kbench.models.choose import load_model, model_params
 from kbench.models.model import Model
 from kbench.models.spec import BUILT_IN, HUGGING_FACE_PREFIX
 from kbench.results.result import Params

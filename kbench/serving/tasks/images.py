@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageOps
 
 from kbench.errors import BadInputError
-from kbench.models.load import load_model, model_params
+from kbench.models.choose import load_model, model_params
 from kbench.models.spec import HUGGING_FACE_PREFIX
 from kbench.results.result import Params
 from kbench.serving.config import EndpointConfig

@@ -11,8 +11,8 @@ import msgspec
 import torch
 
 from kbench.errors import BadInputError
+from kbench.models.choose import model_params
 from kbench.models.hugging_face import load_pretrained
-from kbench.models.load import model_params
 from kbench.models.model import Inputs, Model
 from kbench.models.spec import HUGGING_FACE_PREFIX
 from kbench.results.result import Params
@@ -37,15 +37,15 @@ class Sampling(NamedTuple):
 
 
 @dataclass
-class Row:
+class TokenSequence:
     prompt: list[int]
     tokens: list[int]
     finish_reason: str | None = None
 
 
 @dataclass(eq=False, kw_only=True)
-class Generation(Work):
-    sequences: list[Row]
+class GenerationWork(Work):
+    sequences: list[TokenSequence]
     batch_key: Sampling
     on_token: Callable[[int], object] | None = None  # called on a worker's thread
 
@@ -77,7 +77,7 @@ class TextGeneration(Task):
         kept = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id")
         self._model.generation_config = transformers.GenerationConfig(**{key: getattr(own, key, None) for key in kept})
 
-    def prepare(self, request: Any, tokens_field: str = "max_new_tokens") -> Generation:
+    def prepare(self, request: Any, tokens_field: str = "max_new_tokens") -> GenerationWork:
         if (request.prompt is None) == (request.sequences is None):
             raise BadInputError("prompt: give either prompt or sequences")
         given = request.sequences if request.prompt is None else request.prompt
@@ -99,8 +99,8 @@ class TextGeneration(Task):
         sampling = Sampling(new, request.temperature, request.top_p, max(request.top_k, 0), request.ignore_eos)
         if sampling.temperature < _GREEDY_BELOW:
             sampling = sampling._replace(temperature=0, top_p=1, top_k=0)
-        rows = [Row(prompt, []) for prompt in prompts]
-        return Generation(inputs=(), rows=len(rows), sequences=rows, batch_key=sampling)
+        rows = [TokenSequence(prompt, []) for prompt in prompts]
+        return GenerationWork(inputs=(), rows=len(rows), sequences=rows, batch_key=sampling)
 
     def collate(self, works: Sequence[Any]) -> Inputs:
         prompts = [row.prompt for work in works for row in work.sequences]
@@ -134,10 +134,10 @@ class TextGeneration(Task):
             generations.append({"text": text, "finished": True, "finished_reason": row.finish_reason})
         return {"generations": generations}
 
-    def ends(self, work: Generation, token: int) -> bool:
+    def ends(self, work: GenerationWork, token: int) -> bool:
         return token in self._end_tokens and not work.batch_key.ignore_eos
 
-    def context_of(self, row: Row) -> list[int]:
+    def context_of(self, row: TokenSequence) -> list[int]:
         """Tokens to decode before the new ones, since some tokenizers drop the space at the start of a text."""
         return [] if self._model.config.is_encoder_decoder else row.prompt[-_CONTEXT_TOKENS:]
 
@@ -178,7 +178,7 @@ def _dummy_settings(options: BenchmarkRequest) -> GenerationRequest:
 class _Steps:
     """`generate` calls this after each step. It hands each row its token, times the step, and says which rows end."""
 
-    def __init__(self, works: Sequence[Generation], ends: Callable[[Generation, int], bool]) -> None:
+    def __init__(self, works: Sequence[GenerationWork], ends: Callable[[GenerationWork, int], bool]) -> None:
         self._rows = [(work, row) for work in works for row in work.sequences]
         self._works, self._ends = works, ends
         self._stage, self._since_ns = "prefill", time.perf_counter_ns()

@@ -17,7 +17,7 @@ _RESOLVED_ADDRESS = re.compile(r"ipv[46]:\S+:\d+")  # as gRPC writes it
 
 
 @dataclass(frozen=True, kw_only=True)
-class Endpoint:
+class ServerAddress:
     engine: str
     protocol: str | None  # None: Triton over HTTP, streaming if the model can
     base: SplitResult = field(repr=False)
@@ -43,7 +43,7 @@ class Endpoint:
         return message if len(message) <= _MESSAGE_CHARACTERS else message[:_MESSAGE_CHARACTERS] + "..."
 
 
-def parse_endpoint(url: str, engine: str, protocol: str | None = None, api_key: str | None = None) -> Endpoint:
+def parse_address(url: str, engine: str, protocol: str | None = None, api_key: str | None = None) -> ServerAddress:
     """Takes a bare host:port, a server's root, an API base or a whole OpenAI route. No message repeats the URL."""
     base = _split(url.strip())
     path, implied = base.path.rstrip("/"), None
@@ -59,7 +59,7 @@ def parse_endpoint(url: str, engine: str, protocol: str | None = None, api_key: 
     protocol = protocol or implied or ("chat" if engine == "openai" else None)
     if protocol and protocol not in PROTOCOLS[engine]:
         raise BadInputError(f"the {engine} engine speaks {', '.join(PROTOCOLS[engine])}, and not {protocol}")
-    return Endpoint(engine=engine, protocol=protocol, base=base._replace(path=path), api_key=checked_key(api_key))
+    return ServerAddress(engine=engine, protocol=protocol, base=base._replace(path=path), api_key=checked_key(api_key))
 
 
 def _split(url: str) -> SplitResult:
