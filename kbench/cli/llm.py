@@ -24,7 +24,7 @@ from kbench.errors import BadInputError
 from kbench.imports import require_extra
 from kbench.llm.address import PROTOCOLS
 from kbench.llm.prompts import DEFAULT_OUTPUT_TOKENS
-from kbench.llm.text import render_run
+from kbench.report.llm import llm_text
 from kbench.results.result import Result
 
 _ENGINE_OF = {"api_base": "openai", "http_server": "triton", "grpc_server": "triton"}
@@ -165,7 +165,7 @@ def _run(given: dict[str, Any], expects_full_length: bool = True) -> None:
         return results
 
     try:
-        output.deliver(measure, lambda runs: [render_run(run, output.markdown) for run in runs], with_table=False)
+        output.deliver(measure, lambda runs: [llm_text(run, output.markdown) for run in runs], with_table=False)
     except click.exceptions.Exit:
         if not _was_interrupted(results):
             raise

@@ -12,9 +12,9 @@ from kbench.cli.timing_options import device_option, threads_option, trace_lines
 from kbench.cli.values import Finite, Options, choice, top_option, was_given
 from kbench.errors import BadInputError
 from kbench.llm.arrivals import ARRIVALS
+from kbench.report.pipeline import pipeline_sections
 from kbench.serving.csv_log import append_row, check_appendable
 from kbench.serving.settings import MAX_REQUESTS, MAX_WORKERS, PipelineSettings
-from kbench.serving.text import pipeline_sections
 
 _REQUESTS = click.IntRange(1, MAX_REQUESTS)
 

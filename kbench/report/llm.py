@@ -1,50 +1,31 @@
 """An LLM result as people read it: times with their percentiles, then rates, then what was counted."""
 
-from kbench.results.metrics import metric_text
+from kbench.report.request_times import time_table
+from kbench.results.metrics import label_of, metric_text
 from kbench.results.result import Result
-from kbench.tables import paragraph, plain, table
+from kbench.tables import paragraph, plain
 from kbench.units import counted, percent_text, significant
 
-_TIMES = {
-    "ttft": "time to first token",
-    "first_answer": "time to first answer token",
-    "tpot": "time per output token",
-    "chunk_gap": "gap between chunks",
-    "latency": "whole request",
-    "send_delay": "delay before sending",
-}
-_COLUMNS = {"median": "_ms", "p90": "_p90_ms", "p99": "_p99_ms"}
-_RATES = {"output_tokens_per_s": "output tokens/s", "requests_per_s": "requests/s"}
+_TIMES = ("ttft_ms", "first_answer_ms", "tpot_ms", "chunk_gap_ms", "latency_ms", "send_delay_ms")
+# Every row of this table is a latency of some kind, so the plain label would not say which.
+_TIME_LABELS = {name: label_of(name) for name in _TIMES} | {"latency_ms": "whole request"}
+_RATES = ("output_tokens_per_s", "requests_per_s")
 _TOKEN_SOURCES = {"server": "by the server", "tokenizer": "by the tokenizer", "chunks": "as one a chunk"}
 _FAILED = "requests_failed_"
 
 
-def render_run(result: Result, markdown: bool = False) -> str:
+def llm_text(result: Result, markdown: bool = False) -> str:
     iteration = f", iteration {result.params['iteration']}" if "iteration" in result.params else ""
-    title = f"{result.name}  {result.description}{iteration}"
-    facts = {"throughput": _rates(result), "goodput": _goodput(result), "requests": _requests(result)}
-    facts |= {"tokens": _tokens(result), "client": _client(result)}
-    lines = [plain(f"{label:<12}{text}", markdown) for label, text in facts.items() if text]
-    sections = [plain(title, markdown), _time_table(result, markdown), paragraph(lines, markdown)]
-    return "\n\n".join(filter(None, sections))
-
-
-def _time_table(result: Result, markdown: bool) -> str:
-    def cell(name: str) -> str:
-        return metric_text(name, result.metrics[name]) if name in result.metrics else ""
-
-    heading = f"from the {result.method.timed_from}"
-    rows = [
-        {heading: label, **{column: cell(stem + ending) for column, ending in _COLUMNS.items()}}
-        for stem, label in _TIMES.items()
-        if f"{stem}_ms" in result.metrics
-    ]
-    return table(rows, markdown) if rows else ""
+    title = plain(f"{result.name}  {result.description}{iteration}", markdown)
+    times = time_table(result, f"from the {result.method.timed_from}", _TIME_LABELS, ("median", "p90", "p99"), markdown)
+    facts = {"throughput": _rates, "goodput": _goodput, "requests": _requests, "tokens": _tokens, "client": _client}
+    lines = [plain(f"{label:<12}{text}", markdown) for label, fact in facts.items() if (text := fact(result))]
+    return "\n\n".join(filter(None, [title, times, paragraph(lines, markdown)]))
 
 
 def _rates(result: Result) -> str:
     metrics = result.metrics
-    rates = [f"{significant(metrics[name])} {unit}" for name, unit in _RATES.items() if name in metrics]
+    rates = [f"{significant(metrics[name])} {label_of(name)}/s" for name in _RATES if name in metrics]
     return f"{', '.join(rates)}, over {metric_text('duration_ms', metrics['duration_ms'])}" if rates else ""
 
 
@@ -52,7 +33,7 @@ def _goodput(result: Result) -> str:
     if "goodput_per_s" not in result.metrics:
         return ""
     rate, share = significant(result.metrics["goodput_per_s"]), percent_text(result.metrics["good_pct"])
-    return f"{rate} requests/s; {share} met every target"
+    return f"{rate} requests/s; {share} {label_of('good_pct')}"
 
 
 def _requests(result: Result) -> str:
