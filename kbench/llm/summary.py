@@ -57,7 +57,7 @@ def summarise_run(settings: LlmSettings, run: LoadRun, count_tokens: TokenCounte
     return result
 
 
-def _on_losses(settings: LlmSettings, run: Run) -> list[Notice]:
+def _on_losses(settings: LlmSettings, run: LoadRun) -> list[Notice]:
     notices = []
     for measured, kind in ((True, "requests"), (False, "warmup requests")):
         exchanges = [exchange for exchange in run.exchanges if exchange.measured == measured]
@@ -82,7 +82,7 @@ def _causes(exchanges: Sequence[Exchange], address: ServerAddress) -> str:
     return "; ".join(f"{address.redact(messages[cause])} ({cause}: {count:,})" for cause, count in commonest)
 
 
-def _params(settings: LlmSettings, run: Run) -> Params:
+def _params(settings: LlmSettings, run: LoadRun) -> Params:
     load = {name: value for name, value in dataclasses.asdict(run.load).items() if value and name != "timeout_s"}
     if not run.load.qps:
         load.pop("arrivals")
