@@ -15,22 +15,22 @@ from kbench.results.cases import named_apart
 @click.command()
 @results_argument
 @click.option("--format", "form", type=click.Choice(["oss-v3", "pytest-benchmark", "csv"]), required=True)
-@click.option("-o", "--output", metavar="FILE", default=STANDARD_OUTPUT, help="- for standard output.")
-@click.option("--each-row", is_flag=True, help="Write v3 as a record a line, not as a list.")
+@click.option(
+    "-o", "--output", metavar="FILE", default=STANDARD_OUTPUT, help="The file to write; - means standard output."
+)
+@click.option("--each-row", is_flag=True, help="Write v3 as one record per line, not as a JSON list.")
 @benchmark_name_option
 def command(paths: Sequence[Path], form: str, output: str, each_row: bool, benchmark_name: str) -> None:
     """Write RESULTS, or the store, in another tool's format."""
     check_output_path(output, "--output", paths)
-    if form == "oss-v3":
+    if each_row and form != "oss-v3":
+        raise BadInputError("--each-row goes with --format oss-v3")
+    if form == "csv":
+        content = spreadsheet.encode(named_apart(load(paths, keep_samples=False)))
+    elif form == "pytest-benchmark":
+        content = pytest_benchmark.encode(named_apart(load(paths)))
+    else:
         content = v3.encode(load_as_records(paths, benchmark_name), each_row)
         if output.endswith(".jsonl"):
             note("PyTorch's uploaders read only files whose name ends in .json")
-    elif each_row:
-        raise BadInputError("--each-row goes with --format oss-v3")
-    else:
-        content = (
-            spreadsheet.encode(named_apart(load(paths, keep_samples=False)))
-            if form == "csv"
-            else pytest_benchmark.encode(named_apart(load(paths)))
-        )
     write_output(output, content)

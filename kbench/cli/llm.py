@@ -1,7 +1,5 @@
 """`kbench llm`: one general command, and llmperf's five tests as presets over it."""
 
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import click
@@ -9,32 +7,31 @@ import click
 from kbench.cli.llm_options import (
     ABOVE_ZERO,
     arrival_options,
-    benchmark_of,
     concurrency_option,
     dataset_option,
     output_tokens_option,
+    parse_llm_settings,
     prompt_file_option,
     prompt_words_option,
     request_options,
     total_requests_option,
 )
-from kbench.cli.output import Output
-from kbench.cli.values import POSITIVE, choice, flag_of, option_group, was_given
+from kbench.cli.output import Output, prints_to_stderr
+from kbench.cli.values import POSITIVE, Options, choice, flag_of, option_group, was_given
 from kbench.errors import BadInputError
 from kbench.imports import require_extra
 from kbench.llm.address import PROTOCOLS
 from kbench.llm.prompts import DEFAULT_OUTPUT_TOKENS
 from kbench.report.llm import llm_text
-from kbench.results.result import Result
 
 _ENGINE_OF = {"api_base": "openai", "http_server": "triton", "grpc_server": "triton"}
 _OR_DATASET = f"Most tokens in a reply.  [default: the dataset's, or {DEFAULT_OUTPUT_TOKENS}]"
 
 _engine_options = option_group(
     click.argument("engine", type=choice(PROTOCOLS)),
-    click.option("--api-base", default="http://localhost:8000/v1", help="For openai."),
-    click.option("--http-server", default="http://localhost:8000", help="For triton."),
-    click.option("--grpc-server", default="localhost:8001", help="For triton."),
+    click.option("--api-base", default="http://localhost:8000/v1", help="The server's address, for openai."),
+    click.option("--http-server", default="http://localhost:8000", help="The HTTP address, for triton."),
+    click.option("--grpc-server", default="localhost:8001", help="The gRPC address, for triton."),
 )
 _one_at_a_time_options = option_group(
     _engine_options,
@@ -45,10 +42,10 @@ _one_at_a_time_options = option_group(
 )
 _rate_options = option_group(
     _engine_options,
-    click.option("--qps", type=ABOVE_ZERO, default=4, help="Requests in every --t seconds."),
-    click.option("--t", "period_s", type=ABOVE_ZERO, default=1, help="The seconds over which --qps is spread."),
+    click.option("--qps", type=ABOVE_ZERO, default=4, help="Requests per period of --t seconds."),
+    click.option("--t", "period_s", type=ABOVE_ZERO, default=1, help="The period of --qps, in seconds."),
     total_requests_option(5000),
-    click.option("--iterations", "repeats", type=POSITIVE, default=1, help="Times to do the whole run."),
+    click.option("--iterations", "repeats", type=POSITIVE, default=1, help="How many times to repeat the whole run."),
     concurrency_option("Most requests in flight."),
     arrival_options,
 )
@@ -60,10 +57,10 @@ def command() -> None:
 
 
 @command.command()
-@click.option("--url", required=True, help="Such as http://127.0.0.1:8000, or grpc://127.0.0.1:8001.")
+@click.option("--url", required=True, help="The server, such as http://127.0.0.1:8000, or grpc://127.0.0.1:8001.")
 @click.option("--engine", type=choice(PROTOCOLS), default="openai", help="The kind of server.")
-@concurrency_option("Requests in flight; with --qps, the most.  [default: 1; with --qps, no cap]")
-@click.option("--qps", type=ABOVE_ZERO, help="Send this many requests a second, whatever comes back.")
+@concurrency_option("Requests to keep in flight. With --qps, a cap on them.  [default: 1; with --qps, no cap]")
+@click.option("--qps", type=ABOVE_ZERO, help="Send this many requests per second, without waiting for replies.")
 @total_requests_option(100)
 @arrival_options
 @prompt_file_option
@@ -71,25 +68,25 @@ def command() -> None:
 @prompt_words_option
 @output_tokens_option(None, _OR_DATASET)
 @request_options()
-def run(**given: Any) -> None:
-    """Any load, by concurrency or by rate."""
-    _run(given)
+def run(**options: Any) -> None:
+    """Measure at a set concurrency or a set request rate."""
+    _run(options)
 
 
 @command.command()
 @_one_at_a_time_options
 @output_tokens_option(1)
-def ttft(**given: Any) -> None:
+def ttft(**options: Any) -> None:
     """Time to first token, one request at a time."""
-    _run_preset(given)
+    _run_preset(options)
 
 
 @command.command()
 @_one_at_a_time_options
 @output_tokens_option(DEFAULT_OUTPUT_TOKENS)
-def tpot(**given: Any) -> None:
+def tpot(**options: Any) -> None:
     """Time per output token, one request at a time."""
-    _run_preset(given, prefers_grpc=True)
+    _run_preset(options, prefers_grpc=True)
 
 
 @command.command()
@@ -98,9 +95,9 @@ def tpot(**given: Any) -> None:
 @prompt_words_option
 @output_tokens_option(DEFAULT_OUTPUT_TOKENS)
 @request_options()
-def rate_throughput(**given: Any) -> None:
+def rate_throughput(**options: Any) -> None:
     """Throughput at a set rate, with one prompt."""
-    _run_preset(given)
+    _run_preset(options)
 
 
 @command.command()
@@ -108,9 +105,9 @@ def rate_throughput(**given: Any) -> None:
 @dataset_option(required=True)
 @output_tokens_option(None, "Most tokens in a reply.  [default: the dataset's]")
 @request_options()
-def rate_sampled_throughput(**given: Any) -> None:
+def rate_sampled_throughput(**options: Any) -> None:
     """Throughput at a set rate, with a dataset's prompts and lengths."""
-    _run_preset(given)
+    _run_preset(options)
 
 
 @command.command()
@@ -118,33 +115,36 @@ def rate_sampled_throughput(**given: Any) -> None:
 @dataset_option(required=True)
 @output_tokens_option(2048)
 @request_options(temperature=1, top_k=15)
-def rate_sampled_output_throughput(**given: Any) -> None:
-    """The same, but the model says when to stop.
+def rate_sampled_output_throughput(**options: Any) -> None:
+    """Throughput at a set rate, where the model decides each reply's length.
 
     The openai engine sends --top-k only if it is given.
     """
-    if given["engine"] == "openai" and not was_given("top_k"):
-        given["top_k"] = None  # OpenAI's API has no such field, and strict servers refuse it
-    _run_preset(given, prefers_grpc=True, expects_full_length=False)
+    # OpenAI's API has no such field, and strict servers refuse it.
+    top_k = options["top_k"] if options["engine"] != "openai" or was_given("top_k") else None
+    _run_preset({**options, "top_k": top_k}, prefers_grpc=True, expects_full_length=False)
 
 
-def _run_preset(given: dict[str, Any], prefers_grpc: bool = False, expects_full_length: bool = True) -> None:
+def _run_preset(options: Options, prefers_grpc: bool = False, expects_full_length: bool = True) -> None:
+    """Translate llmperf's options into those of `kbench llm run`, and run that."""
+    server = _preset_server(options, prefers_grpc)
+    rate = {"qps": options["qps"] / options["period_s"]} if "qps" in options else {}
+    _run({**options, **server, **rate}, expects_full_length)
+
+
+def _preset_server(options: Options, prefers_grpc: bool) -> Options:
     for name, engine in _ENGINE_OF.items():
-        if was_given(name) and engine != given["engine"]:
-            raise BadInputError(f"{flag_of(name)} is for the {engine} engine, not for {given['engine']}")
-    if "qps" in given:
-        given["qps"] /= given["period_s"]
-    if given["engine"] == "openai":
-        given["url"] = given["api_base"]
-    elif _uses_grpc(given["protocol"], prefers_grpc):
-        given |= {"url": given["grpc_server"], "protocol": "grpc"}
-    else:
-        given["url"] = given["http_server"]
-    _run(given, expects_full_length)
+        if was_given(name) and engine != options["engine"]:
+            raise BadInputError(f"{flag_of(name)} is for the {engine} engine, not for {options['engine']}")
+    if options["engine"] == "openai":
+        return {"url": options["api_base"]}
+    if _uses_grpc(options["protocol"], prefers_grpc):
+        return {"url": options["grpc_server"], "protocol": "grpc"}
+    return {"url": options["http_server"]}
 
 
 def _uses_grpc(protocol: str | None, prefers_grpc: bool) -> bool:
-    """As llmperf does, unless only one address was given: the other's default may well be a different server."""
+    """If only one address was given, use it: the other one's default may belong to a different server."""
     if was_given("http_server") == was_given("grpc_server"):
         return protocol == "grpc" if protocol else prefers_grpc
     if protocol and (protocol == "grpc") != was_given("grpc_server"):
@@ -152,26 +152,19 @@ def _uses_grpc(protocol: str | None, prefers_grpc: bool) -> bool:
     return was_given("grpc_server")
 
 
-def _run(given: dict[str, Any], expects_full_length: bool = True) -> None:
-    inputs = [Path(given[name]) for name in ("dataset", "prompt_file") if given.get(name)]
-    output, benchmark = Output.take_from(given, inputs), benchmark_of(given, expects_full_length)
-    require_extra("serving", "uvloop", "grpc" if benchmark.address.protocol == "grpc" else "aiohttp")
-    results: list[Result] = []
+def _run(options: Options, expects_full_length: bool = True) -> None:
+    output = Output.parse(options, [options[name] for name in ("dataset", "prompt_file") if options.get(name)])
+    settings = parse_llm_settings(options, expects_full_length)
+    require_extra("serving", "uvloop", "grpc" if settings.address.protocol == "grpc" else "aiohttp")
+    from kbench.llm.benchmark import benchmark_llm
 
-    def measure() -> list[Result]:
-        from kbench.llm.benchmark import benchmark_llm
-
-        results.extend(benchmark_llm(benchmark, given.get("repeats", 1)))
-        return results
-
+    with prints_to_stderr():
+        results = benchmark_llm(settings)
+    was_interrupted = results[-1].method.stopped_by == "interrupt"
     try:
-        output.deliver(measure, lambda runs: [llm_text(run, output.markdown) for run in runs], with_table=False)
-    except click.exceptions.Exit:
-        if not _was_interrupted(results):
+        output.publish(results, [llm_text(result, output.markdown) for result in results])
+    except click.exceptions.Exit:  # after Ctrl-C the exit status is 130, even if no request succeeded
+        if not was_interrupted:
             raise
-    if _was_interrupted(results):
+    if was_interrupted:
         raise click.Abort
-
-
-def _was_interrupted(results: Sequence[Result]) -> bool:
-    return results[-1].method.stopped_by == "interrupt"

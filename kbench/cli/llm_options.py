@@ -1,12 +1,13 @@
-"""The options of `kbench llm`, and the benchmark that they describe."""
+"""The options of `kbench llm`, and the settings that they describe."""
 
+import dataclasses
 from typing import Any
 
 import click
 import msgspec
 
 from kbench.cli.output import output_options
-from kbench.cli.values import POSITIVE, Decorator, Finite, choice, flag_of, option_group, was_given
+from kbench.cli.values import POSITIVE, Decorator, Finite, Options, choice, flag_of, option_group, was_given
 from kbench.errors import BadInputError, blaming
 from kbench.llm.address import PROTOCOLS, parse_address
 from kbench.llm.arrivals import ARRIVALS
@@ -17,7 +18,7 @@ from kbench.llm.settings import MAX_IN_FLIGHT, GenerationSettings, LlmSettings, 
 ABOVE_ZERO = Finite(min=0.001)
 _MAX_PROMPT_WORDS = 10**7
 _TARGETS = ("ttft_ms", "tpot_ms", "latency_ms")
-# They would change what is sent or how it comes back, behind the back of the arithmetic.
+# --extra-body may not set these: the metrics assume one streamed reply to kbench's own prompt.
 _OWN_FIELDS = ("model", "messages", "prompt", "text_input", "stream", "streaming", "n")
 
 prompt_file_option = click.option("--prompt-file", metavar="FILE", help="A text file with one prompt.")
@@ -25,11 +26,11 @@ prompt_words_option = click.option(
     "--prompt-words",
     type=click.IntRange(MIN_WORDS, _MAX_PROMPT_WORDS),
     default=DEFAULT_WORDS,
-    help="Length of the prompts made up where none are given.",
+    help="Words per generated prompt, if no file gives the prompts.",
 )
 arrival_options = option_group(
-    click.option("--arrivals", type=choice(ARRIVALS), default="constant", help="How paced requests are spaced."),
-    click.option("--seed", type=int, default=0, help="For Poisson arrivals."),
+    click.option("--arrivals", type=choice(ARRIVALS), default="constant", help="How the requests of --qps are spaced."),
+    click.option("--seed", type=int, default=0, help="Seed of the Poisson arrivals."),
     click.option("--duration-s", "--duration", type=ABOVE_ZERO, help="Stop sending after this many seconds."),
     click.option("--warmup-s", type=Finite(min=0), default=0, help="Warm up this long, at the same load."),
 )
@@ -50,83 +51,103 @@ def concurrency_option(text: str) -> Decorator:
 
 def total_requests_option(default: int) -> Decorator:
     return click.option(
-        "--total-requests", type=POSITIVE, default=default, help="Requests to measure. A duration lifts the default."
+        "--total-requests",
+        type=POSITIVE,
+        default=default,
+        help="Requests to measure. With --duration-s, the default is no limit.",
     )
 
 
 def request_options(warmup_requests: int = 0, temperature: float | None = None, top_k: int | None = None) -> Decorator:
     protocols = [protocol for own in PROTOCOLS.values() for protocol in own]
     return option_group(
-        click.option("--model", help="[default: openai, the first one listed; triton, ensemble]"),
-        click.option("--protocol", type=choice(protocols), help="[default: openai, chat; triton, generate-stream]"),
+        click.option("--model", help="The model to ask.  [default: the first one listed; for triton, ensemble]"),
+        click.option("--protocol", type=choice(protocols), help="[default: chat; for triton, generate-stream]"),
         click.option("--api-key", envvar="KBENCH_API_KEY", show_envvar=True, help="Sent as a bearer token."),
         click.option("--temperature", type=Finite(min=0), default=temperature, help="Sampling temperature."),
-        click.option("--top-k", type=click.IntRange(min=-1), default=top_k, help="Sample from this many tokens."),
-        click.option("--ignore-eos", is_flag=True, help="Ask for full-length replies; not every server takes it."),
+        click.option("--top-k", type=click.IntRange(min=-1), default=top_k, help="Sample from the K likeliest tokens."),
+        click.option("--ignore-eos", is_flag=True, help="Ask for full-length replies; some servers refuse this."),
         click.option("--extra-body", metavar="JSON", help="More fields for every request; null removes one."),
         click.option("--exact-prompts", is_flag=True, help="Send prompts without the tag that defeats prefix caches."),
         click.option("--tokenizer", metavar="PATH", help="A tokenizer.json, for a server that counts no tokens."),
-        click.option("--warmup-requests", type=click.IntRange(min=0), default=warmup_requests, help="Not measured."),
-        click.option("--timeout-s", "--timeout", type=ABOVE_ZERO, default=Load.timeout_s, help="For a whole request."),
-        *(click.option(flag_of(f"max_{name}"), type=ABOVE_ZERO, help="A target for goodput.") for name in _TARGETS),
+        click.option(
+            "--warmup-requests",
+            type=click.IntRange(min=0),
+            default=warmup_requests,
+            help="Unmeasured requests to send first.",
+        ),
+        click.option(
+            "--timeout-s",
+            "--timeout",
+            type=ABOVE_ZERO,
+            default=Load.timeout_s,
+            help="Time limit for each whole request.",
+        ),
+        *(
+            click.option(
+                flag_of(f"max_{name}"), type=ABOVE_ZERO, help="Goodput counts only requests within this limit."
+            )
+            for name in _TARGETS
+        ),
         output_options,
     )
 
 
-def benchmark_of(given: dict[str, Any], expects_full_length: bool = True) -> LlmSettings:
-    """`given` holds the options of `kbench llm run`; a preset may lack those that it has no use for."""
-    if not (given["model"] or "").isprintable():
+def parse_llm_settings(options: Options, expects_full_length: bool = True) -> LlmSettings:
+    """`options` are those of `kbench llm run`. A preset leaves out the ones that it does not use."""
+    if not (options["model"] or "").isprintable():
         raise BadInputError("--model holds a line break or bytes that are not text; type it again")
     return LlmSettings(
         name=f"llm-{click.get_current_context().command.name}",
-        address=parse_address(given["url"], given["engine"], given["protocol"], given["api_key"]),
-        load=_load(given),
+        address=parse_address(options["url"], options["engine"], options["protocol"], options["api_key"]),
+        load=_load(options),
         generation=GenerationSettings(
-            **{name: given[name] for name in ("model", "temperature", "top_k", "ignore_eos")},
-            extra_body=_extra_body(given["extra_body"]),
+            **{name: options[name] for name in ("model", "temperature", "top_k", "ignore_eos")},
+            extra_body=_extra_body(options["extra_body"]),
         ),
-        prompts=_prompts(given),
-        targets_ms={name: given[f"max_{name}"] for name in _TARGETS if given[f"max_{name}"]},
-        tokenizer=given["tokenizer"],
+        prompts=_prompts(options),
+        targets_ms={name: options[f"max_{name}"] for name in _TARGETS if options[f"max_{name}"]},
+        tokenizer=options["tokenizer"],
         expects_full_length=expects_full_length,
+        repeats=options.get("repeats", 1),
     )
 
 
-def _load(given: dict[str, Any]) -> Load:
-    fields = {name: given[name] for name in Load.__dataclass_fields__ if given.get(name) is not None}
-    if "qps" not in fields:
-        fields.setdefault("concurrency", 1)
-        if was_given("arrivals"):
-            raise BadInputError("--arrivals spaces paced requests, so it needs --qps")
-    if "duration_s" in fields and not was_given("total_requests"):
-        del fields["total_requests"]
-    elif "qps" not in fields:  # a result must not name more streams than there were requests for
-        if not was_given("total_requests"):
-            fields["total_requests"] = max(fields["total_requests"], fields["concurrency"])
-        fields["concurrency"] = min(fields["concurrency"], fields["total_requests"])
-    return Load(**fields)
+def _load(options: Options) -> Load:
+    load = Load(**{field.name: options[field.name] for field in dataclasses.fields(Load) if field.name in options})
+    if load.duration_s and not was_given("total_requests"):
+        load = dataclasses.replace(load, total_requests=None)
+    if load.qps:
+        return load
+    if was_given("arrivals"):
+        raise BadInputError("--arrivals spaces paced requests, so it needs --qps")
+    # Every stream needs a request, or the result would claim a concurrency that was never reached.
+    streams, requests = load.concurrency or 1, load.total_requests
+    if requests and not was_given("total_requests"):
+        requests = max(requests, streams)
+    return dataclasses.replace(load, concurrency=min(streams, requests or streams), total_requests=requests)
 
 
-def _prompts(given: dict[str, Any]) -> Prompts:
+def _prompts(options: Options) -> Prompts:
     sources = [flag_of(name) for name in ("prompt_file", "dataset", "prompt_words") if was_given(name)]
     if len(sources) > 1:
         raise BadInputError(f"{' and '.join(sources)} each say what the prompts are; give one")
     rows: list[DatasetRow] = []
-    if given.get("dataset") is not None:
+    if options.get("dataset") is not None:
         with blaming("--dataset"):
-            rows = read_dataset(given["dataset"])
-            _check_lengths(rows, given["output_tokens"])
-    elif given.get("prompt_file") is not None:
+            rows = read_dataset(options["dataset"])
+            _check_lengths(rows, options["output_tokens"])
+    elif options.get("prompt_file") is not None:
         with blaming("--prompt-file"):
-            rows = [read_prompt(given["prompt_file"])]
-    elif given["exact_prompts"]:
+            rows = [read_prompt(options["prompt_file"])]
+    elif options["exact_prompts"]:
         raise BadInputError("--exact-prompts needs --prompt-file or --dataset")
-    words = given.get("prompt_words", DEFAULT_WORDS)
-    return Prompts(rows=rows, words=words, output_tokens=given["output_tokens"], exact=given["exact_prompts"])
+    words = options.get("prompt_words", DEFAULT_WORDS)
+    return Prompts(rows=rows, words=words, output_tokens=options["output_tokens"], exact=options["exact_prompts"])
 
 
 def _check_lengths(rows: list[DatasetRow], output_tokens: int | None) -> None:
-    """A misspelt key must not turn quietly into a default length."""
+    """Require a length in every row, or a misspelt key would silently get the default."""
     lacking = next((number for number, row in enumerate(rows, 1) if row.output_tokens is None), None)
     if lacking and not output_tokens:
         raise BadInputError(f'row {lacking} has no "output_len"; add it, or pass --output-tokens for all rows')

@@ -13,7 +13,7 @@ import msgspec
 from kbench.cli.values import Options, option_group
 from kbench.errors import BadInputError
 from kbench.files import PathLike, check_writable, redirected, write_whole
-from kbench.report.results import render, warning_lines
+from kbench.report.results import warning_lines
 from kbench.results.files import encode_results
 from kbench.results.result import Result
 from kbench.results.store import add_to_store, default_store, hand_to_collector
@@ -21,7 +21,9 @@ from kbench.results.store import add_to_store, default_store, hand_to_collector
 STANDARD_OUTPUT = "-"
 
 markdown_option = click.option("--markdown", is_flag=True, help="Print Markdown, for a pull request.")
-json_option = click.option("--json", "json_path", metavar="FILE", help="Write JSON too; - for standard output.")
+json_option = click.option(
+    "--json", "json_path", metavar="FILE", help="Also write JSON to FILE; - means standard output."
+)
 save_option = click.option("--save", is_flag=True, help="Add the run to the store: .kbench, or KBENCH_STORE.")
 output_options = option_group(json_option, save_option, markdown_option)
 
@@ -42,43 +44,19 @@ class Output:
             check_writable(default_store() / "run.json", "--save")
         return output
 
-    @classmethod
-    def take_from(cls, given: dict[str, Any], inputs: Sequence[Path] = ()) -> "Output":
-        """Removes the output options from `given`, and checks that they can be honoured."""
-        output = cls(given.pop("json_path"), given.pop("markdown", False), given.pop("save", False))
-        if output.json_path is not None:
-            others = [Path(given[name]) for name in ("trace_url", "requests_data_file") if given.get(name)]
-            check_output_path(output.json_path, "--json", [*inputs, *others])
-        if output.save:
-            check_writable(default_store() / "run.json", "--save")
-        return output
-
     def say(self, text: str) -> None:
-        """Text for people, which gives way to JSON on standard output."""
+        """Print text for people. It goes to standard error if standard output carries JSON."""
         click.echo(text, err=self.json_path == STANDARD_OUTPUT)
 
     def emit(self, text: str, as_json: Callable[[], Any]) -> None:
-        """`as_json` gives the file's bytes, or a value to encode."""
+        """Write the JSON, if it was asked for, and print `text`. `as_json` returns bytes, or a value to encode."""
         try:
             if self.json_path:
                 content = as_json()
-                write_output(
-                    self.json_path, content if isinstance(content, bytes) else msgspec.json.encode(content) + b"\n"
-                )
-        finally:  # a full disk must not cost the user the figures too
+                encoded = content if isinstance(content, bytes) else msgspec.json.encode(content) + b"\n"
+                write_output(self.json_path, encoded)
+        finally:  # the figures are printed even if the disk is full
             self.say(text)
-
-    def deliver(
-        self,
-        measure: Callable[[], Sequence[Result]],
-        details: Callable[[Sequence[Result]], list[str]] | None = None,
-        with_table: bool = True,
-        with_warnings: bool = True,
-    ) -> None:
-        with prints_to_stderr():
-            results = measure()
-        sections = ([render(results, self.markdown)] if with_table else []) + (details(results) if details else [])
-        self.publish(results, sections, with_warnings)
 
     def publish(self, results: Sequence[Result], sections: Sequence[str], with_warnings: bool = True) -> None:
         """Store `results` and print `sections`. Exits with 1 if any of the results is a failure."""
@@ -96,7 +74,7 @@ class Output:
 
 @contextlib.contextmanager
 def prints_to_stderr() -> Iterator[None]:
-    """What users' code prints is no result, so it must stay out of standard output."""
+    """Send whatever the measured code prints to standard error, so that standard output holds only results."""
     print(end="", flush=True)
     with redirected(1, to=2), contextlib.redirect_stdout(sys.stderr):
         yield

@@ -13,12 +13,15 @@ from kbench.imports import require_extra
 @click.command()
 @results_argument
 @click.option("--base", type=RESULTS_PATH, help="Results to compare with.")
-@click.option("-o", "--output", metavar="FILE", default="report.html")
+@click.option(
+    "-o", "--output", metavar="FILE", default="report.html", help="The file to write; - means standard output."
+)
 def command(paths: Sequence[Path], base: Path | None, output: str) -> None:
     """Draw RESULTS, or the store, as one HTML file that works offline."""
     require_extra("report", "matplotlib", "jinja2")
     check_output_path(output, "--output", [*paths, *filter(None, [base])])
-    results, base_results = load(paths), load([base], keep_samples=False) if base else []
+    results = load(paths)
+    base_results = load([base], keep_samples=False) if base else []
     from kbench.report.html.page import render_page
 
     write_output(output, render_page(results, base_results).encode())

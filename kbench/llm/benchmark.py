@@ -16,14 +16,14 @@ from kbench.results.result import Result
 _OTHER_FILES = 256
 
 
-def benchmark_llm(settings: LlmSettings, repeats: int = 1) -> list[Result]:
+def benchmark_llm(settings: LlmSettings) -> list[Result]:
     """A result for each repeat. Ctrl-C ends the last one early, with `method["stopped_by"] == "interrupt"`."""
     count_tokens = load_tokenizer(settings.tokenizer) if settings.tokenizer else None
     runs: list[LoadRun] = []
 
     async def drive_all() -> None:
         async with open_engine(settings) as engine:
-            for _ in range(repeats):
+            for _ in range(settings.repeats):
                 with _progress(settings.load.total_requests) as advance:
                     runs.append(LoadRun(engine, settings.load, settings.prompts, count_tokens is not None, advance))
                     await runs[-1].drive()
@@ -42,7 +42,7 @@ def benchmark_llm(settings: LlmSettings, repeats: int = 1) -> list[Result]:
     from kbench.llm.summary import summarise_run  # NumPy loads once the clock has stopped
 
     results = [summarise_run(settings, run, count_tokens) for run in runs]
-    if repeats > 1:
+    if settings.repeats > 1:
         for number, result in enumerate(results, 1):
             result.params["iteration"] = number
     return results

@@ -6,7 +6,7 @@ from typing import Any
 from kbench.llm.address import ServerAddress
 from kbench.llm.prompts import Prompts
 
-MAX_IN_FLIGHT = 20_000  # a connection each, and a machine has about 28,000 ports for them
+MAX_IN_FLIGHT = 20_000  # each request needs a connection, and a machine has about 28,000 ports for those
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,7 @@ class GenerationSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Load:
-    """With `qps` the load is paced and `concurrency` is a cap; without, each reply starts the next request."""
+    """With `qps`, requests follow a schedule and `concurrency` caps them. Without it, each reply starts the next."""
 
     concurrency: int | None = None
     qps: float | None = None
@@ -49,7 +49,8 @@ class LlmSettings:
     load: Load
     targets_ms: dict[str, float] = field(default_factory=dict)  # by metric: ttft_ms, tpot_ms or latency_ms
     tokenizer: str | None = None
-    expects_full_length: bool = True
+    expects_full_length: bool = True  # whether replies that end early deserve a warning
+    repeats: int = 1
 
 
 def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
