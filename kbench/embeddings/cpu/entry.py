@@ -43,7 +43,7 @@ def _numel_of(tensor: int) -> int:
 def build_entry() -> Any:
     @c_function(types.void, arguments=3)
     def entry(stack_address: int, argument_count: int, output_count: int) -> None:
-        """The stack brings the arguments, which are ours to free, and takes back the output and the status."""
+        """torch passes the arguments on a stack. This frees them, and puts the output and the status there."""
         stack = words_at(stack_address)
         job_address = new_job()
         job = job_at(job_address)

@@ -51,7 +51,7 @@ JOB = _words(
 
 @dataclass(frozen=True)
 class Variant:
-    """All that a table's routine is specialised on."""
+    """Everything that is a compile-time constant in a table's routine."""
 
     row_format: RowFormat
     dim: int

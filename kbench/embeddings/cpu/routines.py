@@ -51,7 +51,7 @@ def build_routine(variant: Variant, target: Target) -> Any:
 
     @inlined
     def row_address(index: int, table: Any) -> int:
-        """Of an index in bounds. A pruned row reads as zeros, which spares a branch that would mispredict."""
+        """`index` must be in bounds. A pruned row reads as zeros, which avoids an unpredictable branch."""
         first_row, rows, remapping, _, zero_row = table
         if not is_remapped:
             return first_row + index * row_bytes
@@ -88,7 +88,7 @@ def build_routine(variant: Variant, target: Target) -> Any:
         for position in range(first_position, min(first_position + ahead, last_position)):
             prefetch_row(indices[position], table, 0)
 
-        # Ragged bags mispredict the end of each loop. Bounds that are read a bag early shorten the recovery.
+        # With ragged bags the CPU mispredicts each loop's end. It recovers sooner if the bounds are read a bag early.
         stop = first_position
         next_stop = min(max(offsets[first + 1], stop), index_count) if is_pooled else 0
         for bag in range(first, end):

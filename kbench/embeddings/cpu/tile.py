@@ -44,7 +44,7 @@ class Tile:
         self.columns = min(variant.dim, math.ceil(row_vectors / self.count) * lanes)
         self._stretches = vectors.cover(self.columns, lanes)
         self._decoders = [Decoder(self._format, stretch, registers.converts_unsigned) for stretch in self._stretches]
-        # One more vector sums each row's scale and bias, so that the bias is added once a bag.
+        # One more vector sums each row's scale and bias, so that the bias is added once per bag.
         self._header_sum = len(self._stretches)
         sums = _Sums([stretch.lanes for stretch in self._stretches] + [2])
 

@@ -54,10 +54,10 @@ def load(builder: ir.IRBuilder, item: ir.Type, lanes: int, address: ir.Value, of
 
 
 class Decoder:
-    """Loads a stretch as floats; of an integer row, its codes.
+    """Loads a stretch as floats. For an integer row these are the codes, before scale and bias.
 
-    Lane i then holds the stretch's column `columns[i]`, divided by `factors[i]`. Order and factor are put
-    right once a bag, which is cheaper than once a row.
+    Lane i then holds the stretch's column `columns[i]`, divided by `factors[i]`. Order and factor are
+    corrected once per bag, which is cheaper than once per row.
     """
 
     def __init__(self, row_format: RowFormat, stretch: Stretch, converts_unsigned: bool) -> None:
@@ -98,7 +98,7 @@ class Decoder:
         else:
             words = load(builder, ir.IntType(self._word_bits), self._words, row, self._offset_bytes)
             widened = builder.zext(words, ir.VectorType(_I32, self._words))
-            # Without the fence LLVM masks first, and then widens once for each code rather than once a word.
+            # Without the fence LLVM masks first, and then widens once for each code rather than once per word.
             floats = builder.bitcast(widened, ir.VectorType(F32, self._words))
             fenced = call_llvm(builder, f"llvm.arithmetic.fence.v{self._words}f32", floats.type, floats)
             widened = builder.bitcast(fenced, widened.type)
