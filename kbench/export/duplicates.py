@@ -1,4 +1,4 @@
-"""Finds runs that were read twice, such as a result file and its export. A run must not confirm itself."""
+"""Finds runs that were read twice, such as a result file and its export. They would count as two runs."""
 
 import re
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def without_duplicates(files: Sequence[Sequence[Result]]) -> list[Result]:
 
 
 def _fingerprint(result: Result) -> tuple[object, ...]:
-    """Only what every format keeps. Some change a time's unit, and with it the last digits."""
+    """The fields that every format keeps. Times are rounded, since a change of unit alters the last digits."""
     key, metrics = plain_key(result), result.metrics
     telling = next((name for name in ("wall_time_us", "kernel_time_us", "latency_ms") if name in metrics), None)
     values = sorted(f"{metrics[name]:.10g}" for name in ([telling] if telling else metrics))
@@ -33,7 +33,7 @@ def _fingerprint(result: Result) -> tuple[object, ...]:
 
 
 def _is_same_run(original: Result, other: Result) -> bool:
-    """For two results with one fingerprint. Only kbench's own format names the process."""
+    """Whether two results with equal fingerprints are one run. Only kbench's own format names the process."""
     first, second = environment_of(original), environment_of(other)
     if second.process:
         return (first.process, first.time) == (second.process, second.time)

@@ -9,7 +9,7 @@ _ID_VARIABLES = {"workflow_id": "GITHUB_RUN_ID", "run_attempt": "GITHUB_RUN_ATTE
 
 
 def current_origin() -> dict[str, Any]:
-    """Only what is known: a zero id would win over the one that PyTorch's upload action fills in."""
+    """Unknown fields are left out. An id of zero would override the one that PyTorch's upload action fills in."""
     variables = os.environ
     origin = {
         "repo": variables.get("GITHUB_REPOSITORY") or repository_name(),

@@ -17,7 +17,7 @@ from kbench.results.statistics import MIN_SAMPLES_FOR_INTERVAL, median, quantile
 Json = dict[str, Any]
 _TIMERS = {"kernel_time_us": "kbench kernel time", "wall_time_us": "kbench wall time"}
 _EXTRA_METRICS = ("wall_time_us", "overhead_pct", "bandwidth_gb_s", "gflop_s")
-_MEDIAN_INTERVAL_IQRS = 1.58  # over the root of the count: the notch of a box plot
+_MEDIAN_INTERVAL_IQRS = 1.58  # the notch of a box plot is this many IQRs / sqrt(count)
 
 
 class _Stats(msgspec.Struct):
@@ -111,7 +111,7 @@ def _restore_from_extra_info(result: Result, environment: Environment, extra_inf
 
 
 def encode(results: Sequence[Result]) -> bytes:
-    """One run, which that tool matches by `fullname` alone."""
+    """The results as one saved run. pytest-benchmark matches cases by `fullname` alone."""
     timed = [result for result in results if result.samples.get(timed_metric(result))]
     if not timed:
         raise BadInputError(

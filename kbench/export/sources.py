@@ -22,7 +22,7 @@ _NOT_A_NUMBER = re.compile(rb"[:\[,]\s*-?(NaN|Infinity)\s*[,\]}]")
 
 
 class _Keys(msgspec.Struct):
-    """Those that tell the formats apart."""
+    """The top-level keys that tell the formats apart."""
 
     schema_version: Any = None
     results: msgspec.Raw = msgspec.Raw()
@@ -33,7 +33,7 @@ Skip = Callable[[str], None] | None
 
 
 def load_results(paths: Iterable[Path], skip: Skip = None, keep_samples: bool = True) -> list[Result]:
-    """Each run once. A bad file inside a folder goes to `skip`, if there is one; any other is an error."""
+    """Every run, once. A bad file inside a folder is reported to `skip`, if given; otherwise it is an error."""
 
     def decode(content: bytes, path: Path) -> list[Result]:
         return _checked(_decoder_for(content, path)(content, path), path, keep_samples)

@@ -1,4 +1,4 @@
-"""CSV, in which users' text stays text."""
+"""CSV, escaped so that a spreadsheet takes no cell for a formula."""
 
 import csv
 import io
@@ -23,11 +23,11 @@ def csv_table(rows: Sequence[Mapping[str, Any]]) -> str:
 
 
 def encode(results: Sequence[Result]) -> bytes:
-    """A row a result."""
+    """One row per result."""
     param_names = dict.fromkeys(name for result in results for name in result.params)
     metric_names = dict.fromkeys(name for result in results for name in result.metrics)
     context = ["device", "git_commit", "time", "warnings", "error"]
-    # A parameter may be called what a metric is.
+    # A parameter may have the same name as a metric.
     params = [f"param_{name}" if name in metric_names or name in (*context, "name") else name for name in param_names]
     rows: list[list[Any]] = [["name", *params, *metric_names, *context]]
     for result in results:

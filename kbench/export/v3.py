@@ -66,7 +66,7 @@ def is_line_by_line(content: bytes) -> bool:
 
 
 def decode(content: bytes, source: PathLike) -> list[Result]:
-    """A list, one record, or one of those a line. Neighbouring records of one run become one result."""
+    """Reads a list, a record, or one of either per line. Neighbouring records of a run become one result."""
     records = _decode_records(content)
     if not any(record.metric for record in records):
         raise _no_metric(source)
@@ -149,7 +149,7 @@ def records(results: Sequence[Result], benchmark_name: str, origin: Mapping[str,
     for result, label in zip(results, full_labels(results), strict=True):
         shared = _shared_fields(result, label, benchmark_name, origin)
         for name, value in result.comparable_metrics.items():
-            # One median a run, in microseconds: dashboards take the mean, and cut it to two decimals.
+            # One median per run, in microseconds: dashboards average the values, and keep only two decimals.
             metric: Json = {"name": name, "benchmark_values": [value]}
             if name.endswith("_ms"):
                 in_us = {"name": f"{name.removesuffix('_ms')}_us", "benchmark_values": [value * 1e3]}

@@ -10,8 +10,8 @@ PROTOCOLS = {"openai": ("chat", "completions"), "triton": ("generate-stream", "g
 OPENAI_ROUTES = {"chat": "/chat/completions", "completions": "/completions"}
 _MESSAGE_CHARACTERS = 400
 _SEARCHED_CHARACTERS = 2000
-_LONG_CHARACTERS = 8  # such a text is not found in a message by chance
-_MASKED_KEY = re.compile(r"[\w-]+\*{3,}[\w-]*")  # some servers repeat its two ends
+_LONG_CHARACTERS = 8  # a secret this long does not occur in a message by chance
+_MASKED_KEY = re.compile(r"[\w-]+\*{3,}[\w-]*")  # some servers quote the two ends of a key
 _FOLDERS = re.compile(r"(?<![\w:/<])/(?!v\d+/)(?:[\w.~@+-]+/)+")
 _RESOLVED_ADDRESS = re.compile(r"ipv[46]:\S+:\d+")  # as gRPC writes it
 

@@ -14,7 +14,7 @@ _NO_TEXT = Failure("empty", "the reply held no text; a model that starts with hi
 
 
 class LoadRun:
-    """Stays readable if it is cancelled, so that an interrupted run can be reported."""
+    """One run of a Load. Its exchanges survive cancellation, so that an interrupted run can be reported."""
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class LoadRun:
             return True
         if self._succeeded or self._ended < count:
             return False
-        # The first to be sent, not to end: a full server refuses some at once while it serves others.
+        # Judge by the first requests sent. The first to end may be quick refusals from a server that is only full.
         return all(exchange.failure for exchange in self.exchanges[:count])
 
     def _admit(self, due_s: float) -> tuple[Prompt, Exchange]:
@@ -105,7 +105,7 @@ class LoadRun:
         return prompt, exchange
 
     def _is_warm(self, due_s: float) -> bool:
-        """Warmup hands over with its requests in flight. Draining would make every stream start again at once."""
+        """Measuring starts while warmup requests are in flight. Waiting for them would start all streams at once."""
         load = self.load
         if not (load.warmup_requests or load.warmup_s):
             return True

@@ -13,7 +13,7 @@ TokenCount = Annotated[int, msgspec.Meta(le=10**12)]
 
 
 def told(count: int | None) -> int | None:
-    """Servers and gateways that do not count send 0 or -1, which say nothing."""
+    """The count, or None for the 0 or -1 that a server sends when it does not count tokens."""
     return count if count and count > 0 else None
 
 

@@ -25,15 +25,19 @@ class Window(NamedTuple):
     end_s: float
 
     def share_of(self, reply: Exchange) -> float:
-        """How much of a reply was made inside."""
+        """The share of a reply's chunks that were produced inside the window."""
         return (_chunks_by(self.end_s, reply) - _chunks_by(self.start_s, reply)) / len(reply.chunk_times_s)
 
 
 def _chunks_by(time_s: float, reply: Exchange) -> float:
-    """Streams that run in step have a chunk each just inside an edge, so a chunk is spread over the wait for it."""
+    """How many chunks had been produced by `time_s`, with a fraction for the one under way.
+
+    Whole chunks would bias the rate when streams run in step, since all would have one just inside the window's edge.
+    """
     times_s = reply.chunk_times_s
     arrived = bisect_right(times_s, time_s)
-    if arrived == len(times_s) or (arrived == 0 and reply.paced):  # a paced queue has no bound, and waiting is no work
+    # Before its first chunk, a paced request may only have been queueing, so it gets no fraction.
+    if arrived == len(times_s) or (arrived == 0 and reply.paced):
         return arrived
     previous_s = times_s[arrived - 1] if arrived else reply.due_s
     return arrived + max(0.0, time_s - previous_s) / (times_s[arrived] - previous_s)
@@ -66,7 +70,7 @@ def time_samples(replies: Sequence[Exchange]) -> dict[str, list[float]]:
 
 
 def _gaps_ms(replies: Sequence[Exchange]) -> list[float]:
-    """A long run has millions; evenly spaced quantiles stand for them, and have the same percentiles."""
+    """The gaps between chunks. A long run has millions, so it keeps evenly spaced quantiles of them."""
     gaps_ms = 1e3 * np.concatenate([np.empty(0), *(np.diff(np.frombuffer(reply.chunk_times_s)) for reply in replies)])
     if len(gaps_ms) > MAX_GAP_SAMPLES:
         gaps_ms.sort()

@@ -47,7 +47,7 @@ def find_notices(settings: LlmSettings, replies: Sequence[Exchange], metrics: Me
 def _on_the_client(settings: LlmSettings, replies: Sequence[Exchange], metrics: Metrics) -> Iterator[Notice]:
     wait_ms = metrics.get("ttft_ms", metrics["latency_ms"])
     if settings.load.qps:
-        wait_ms -= metrics["send_delay_ms"]  # or a long delay would excuse itself
+        wait_ms -= metrics["send_delay_ms"]  # or a long delay would raise its own threshold
     harmless_ms = max(_HARMLESS_DELAY_MS, _HARMLESS_SHARE_OF_WAIT * wait_ms)
     lag_ms, cpu_pct = metrics.get("loop_lag_p99_ms", 0), metrics.get("client_cpu_pct", 0)
     if lag_ms > harmless_ms or cpu_pct > _BUSY_PCT:
@@ -86,14 +86,15 @@ def _on_token_counts(replies: Sequence[Exchange]) -> Iterator[Notice]:
             "the server gave no token count and sent several tokens at a time, so there are no figures per token; "
             "pass --tokenizer",
         )
-    # As many chunks as tokens asked for proves that each was one token.
+    # If a reply has as many chunks as the tokens asked for, each chunk was certainly one token.
     elif any(reply.token_source == "chunks" and reply.output_tokens != reply.asked_tokens for reply in replies):
         yield Notice(
             "tokens_from_chunks",
             "the server gave no token count, so each chunk counts as one token; if it may hold more, pass --tokenizer",
         )
     unsure = [reply for reply in replies if reply.tpot_ms is not None and reply.first_chunk_tokens is None]
-    tokens, chunks = sum(reply.output_tokens or 0 for reply in unsure), sum(len(r.chunk_times_s) for r in unsure)
+    tokens = sum(reply.output_tokens or 0 for reply in unsure)
+    chunks = sum(len(reply.chunk_times_s) for reply in unsure)
     if tokens - chunks - len(unsure) > _HARMLESS_TPOT_ERROR * tokens:  # end-of-sequence has no chunk
         yield Notice(
             "several_tokens_a_chunk",

@@ -30,7 +30,7 @@ _NOUNS = (  # noqa: SIM905
 
 @dataclass(frozen=True, kw_only=True)
 class Prompts:
-    """`rows` in turn, round and round; with none, made-up prompts of `words` words."""
+    """Cycles through `rows`. Without rows, it generates prompts of `words` words."""
 
     rows: Sequence[DatasetRow] = ()
     words: int = DEFAULT_WORDS
@@ -61,7 +61,8 @@ def _made_up(words: int) -> Iterator[DatasetRow]:
     """Slices of one text that is drawn beforehand, so that a long prompt does not delay its send."""
     count = words - MIN_WORDS
     nouns = random.Random().choices(_NOUNS, k=count + _VARIANTS)
-    text, starts = " ".join([*nouns, ""]), array("q", itertools.accumulate((len(n) + 1 for n in nouns), initial=0))
+    text = " ".join([*nouns, ""])
+    starts = array("q", itertools.accumulate((len(noun) + 1 for noun in nouns), initial=0))
     return (
         DatasetRow(text[starts[first] : starts[first + count]] + _TASK) for first in itertools.cycle(range(_VARIANTS))
     )

@@ -104,7 +104,7 @@ def _params(settings: LlmSettings, run: LoadRun) -> Params:
 
 
 def _without_folders(model: str) -> str:
-    """Servers name a local model by its path. "org/model" is no path."""
+    """Servers name a local model by its path, which is cut to its last part. "org/model" stays whole."""
     path = PureWindowsPath(model)  # it reads both kinds of slash
     return path.name if path.root or model.startswith((".", "~")) else model
 

@@ -1,4 +1,4 @@
-"""How many tokens each reply held: the server's count, else a tokenizer's, else one a chunk."""
+"""How many tokens each reply held: the server's count, else a tokenizer's, else one per chunk."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -27,7 +27,7 @@ def load_tokenizer(location: str) -> TokenCounter:
 
 
 def fill_in_counts(replies: Sequence[Exchange], count_tokens: TokenCounter | None) -> None:
-    """Leaves a count unknown where chunks are plainly not tokens."""
+    """Count the replies that the server did not. A count stays unknown if chunks plainly hold several tokens."""
     uncounted = [reply for reply in replies if reply.output_tokens is None]
     if count_tokens:
         for reply in uncounted:

@@ -1,4 +1,4 @@
-"""One more call, with shapes, modules and allocations recorded. They would disturb a timed one."""
+"""Records shapes, modules and allocations in one extra call, since recording them would slow a timed call."""
 
 import contextlib
 import itertools
@@ -68,7 +68,7 @@ def dissect(runner: Runner, root: torch.nn.Module | None, ignored_threads: Colle
 
 @contextlib.contextmanager
 def _module_ranges(root: torch.nn.Module) -> Iterator[None]:
-    """Global hooks, since hooks on a module itself turn some of torch's fast paths off."""
+    """Marks each module's call in the trace. The hooks are global: a module's own would turn off fast paths."""
     names = {id(module): _shared_name(name, module) for name, module in root.named_modules()}
     open_ranges: list[record_function] = []
 

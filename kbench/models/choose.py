@@ -22,7 +22,7 @@ _SIGNAL_STATUSES = range(129, 160)
 
 
 def load_model(spec: ModelSpec, device: torch.device) -> Model:
-    """In evaluation mode, and with the same random weights each time."""
+    """The model in evaluation mode. Random weights are the same each time."""
     start_s = time.perf_counter()
     with preserved_state(), reporting_failure(f"loading {spec.name}"):
         torch.default_generator.manual_seed(0)
@@ -89,5 +89,5 @@ def _load_users_own(spec: ModelSpec) -> Model:
     arguments = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
     first_dimension = next((len(tensor) for tensor in tensors_in(arguments) if tensor.dim() > 1), None)
     if not all(getattr(part, "batch_first", True) for part in module.modules()):
-        first_dimension = None  # it may count steps
+        first_dimension = None  # the first dimension may be the sequence
     return Model(module, lambda _: arguments, sizes.get("batch_size") or first_dimension, sizes.get("sequence_length"))

@@ -1,4 +1,4 @@
-"""The FLOPs and the least bytes of an operator, where its recorded shapes determine them."""
+"""An operator's FLOPs and the bytes that it must move, worked out from its recorded shapes."""
 
 import json
 import math
@@ -83,7 +83,7 @@ def _linear(operands: _Operands) -> tuple[int, int]:
 
 
 def _window_count(sizes: Sequence[int], *settings: Sequence[int]) -> int:
-    """The places of a window, given its size, stride, padding and dilation."""
+    """How many positions a sliding window takes, given its size, stride, padding and dilation."""
     window, stride, padding, dilation = (np.array(setting) for setting in settings)
     return int(np.prod((np.array(sizes) + 2 * padding - dilation * (window - 1) - 1) // stride + 1))
 

@@ -87,7 +87,7 @@ def _roofs(device: Device, launches: Sequence[Launch], settings: Settings, resul
     products = [launch.cost for launch in launches if launch.cost and launch.cost.flops]
     gflop_s = {dtype: device.peak_gflop_s(getattr(torch, dtype)) for dtype in {cost.dtype for cost in products}}
     out_of_cache_bytes = 2 * (device.cache_bytes or device.flush_bytes)
-    # Weights are read once a call, so many small ones evict each other. Activations are read as soon as written.
+    # Weights are read once per call, so even small ones evict each other. Activations are read right away.
     streams_weights = settings.cache == "cold" or sum(cost.bytes for cost in products) > out_of_cache_bytes
 
     def reads_memory(cost: Cost) -> bool:

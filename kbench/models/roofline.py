@@ -68,7 +68,7 @@ def _rates(row: _KernelTotals, calls: int, roofs: Roofs) -> dict[str, float]:
     if flops:
         rates |= {"flops": flops, "gflop_s": flops / time_ns}
     floors_ns = [_floor_ns(cost, roofs) for cost in costs]
-    # A kernel that beats its floor shows that the floor does not hold for it.
+    # If a kernel beats its floor, the floor is wrong for it, so no share is given.
     if all(floors_ns) and sum(floors_ns) <= time_ns:
         rates["roofline_pct"] = 100 * sum(floors_ns) / time_ns
     return rates

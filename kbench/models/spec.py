@@ -12,7 +12,7 @@ DEFAULT_SEQUENCE_LENGTH = 128
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """What is left as None is the model's own choice: for kbench's models batch 1, 128 tokens and fp32."""
+    """None leaves a choice to the model. kbench's own models then use batch 1, 128 tokens and fp32."""
 
     name: str
     batch_size: int | None = None

@@ -10,7 +10,7 @@ _ROUNDING_STEPS, _LEAST_TOLERANCE = 8, 1e-3
 
 
 def outputs_agree(first: Any, second: Any) -> bool:
-    """Floats may differ by what another order of summing does."""
+    """Floats may differ by as much as summing in another order would explain."""
     ours, theirs = tensors_in(first), tensors_in(second)
     return len(ours) == len(theirs) and all(map(_tensors_agree, ours, theirs))
 

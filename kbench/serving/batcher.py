@@ -12,7 +12,7 @@ from kbench.serving.tasks.task import Task, Work
 
 
 class BatchShare(NamedTuple):
-    """A request waits for its whole batch, so the batch's times are its own."""
+    """One request's outputs, with the times of its whole batch, since it waited for all of that."""
 
     outputs: Any
     stages_ms: dict[str, float]
@@ -20,7 +20,7 @@ class BatchShare(NamedTuple):
 
 
 class Batcher:
-    """No request waits for company: a batch is what has gathered by the time that the pipeline has room."""
+    """Never delays a request to fill a batch. A batch is whatever is waiting when the pipeline has room."""
 
     def __init__(self, task: Task, pipeline: Pipeline, batch_size: int) -> None:
         self._task, self._pipeline, self._batch_size = task, pipeline, batch_size
@@ -106,6 +106,6 @@ class Batcher:
 
 
 def post_to(loop: asyncio.AbstractEventLoop, callback: Any, value: Any) -> None:
-    """From a worker's thread. Once the server has stopped, nobody waits for it."""
+    """Hand a call from a worker's thread to the event loop. It is dropped if the server has stopped."""
     with contextlib.suppress(RuntimeError):
         loop.call_soon_threadsafe(callback, value)

@@ -79,7 +79,7 @@ class Completion:
             async with contextlib.aclosing(self._pieces()) as stream:
                 async for text, finish_reason in stream:
                     yield _event(self._body(text, finish_reason))
-        except Exception as error:  # the status has gone out, so it goes in the stream
+        except Exception as error:  # the status has been sent, so the error goes in the stream
             yield _event({"error": {"message": describe(error), "code": 500}})
             return
         if self._request.stream_options and self._request.stream_options.include_usage:

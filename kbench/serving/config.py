@@ -83,7 +83,7 @@ def read_config(path: Path) -> ServerConfig:
 
 
 def _check_keys(node: yaml.Node, place: Place, section: str | None) -> None:
-    """On the nodes, since they know their lines, and YAML's loader lets a repeated key win silently."""
+    """Checks the YAML nodes: they know their lines, and still show a key that was repeated."""
     if not isinstance(node, yaml.MappingNode):
         return
     known, seen = _SECTIONS[section].__struct_fields__, set()
@@ -106,7 +106,7 @@ def _check_keys(node: yaml.Node, place: Place, section: str | None) -> None:
 
 
 def _node_at(node: Any, place: Place) -> yaml.Node:
-    """Or the nearest one above it, for a key that came by a merge."""
+    """The node of a key. For a key that came from a YAML merge, the nearest node above it."""
     for step in place:
         if isinstance(node, yaml.MappingNode):
             node = next((value for key, value in node.value if key.value == step), node)

@@ -23,7 +23,7 @@ _OPTION = "--output-file"
 
 
 def check_appendable(path: Path) -> None:
-    """Refuse the file before the run whose row it could not take."""
+    """Fail before the run if its row could not be added to the file."""
     check_writable(path, _OPTION)
     if path.is_file():
         with path.open("r+b") as file:

@@ -155,6 +155,6 @@ def _add_kernels(endpoint: Endpoint, run: EndpointRun, result: Result) -> None:
     result.metrics["calls"] = profiled.metrics["calls"]
     if profiled.kernel_time_us is None:
         result.warnings += profiled.warnings
-    elif not cuts:  # or it would be the time of less than a request
+    elif not cuts:  # a shortened request's time would mislead
         result.metrics["kernel_time_us"] = profiled.kernel_time_us
     result.method = result.method.updated(cuts)

@@ -16,7 +16,7 @@ class HostSpan(NamedTuple):
     duration_ns: int
 
     def wait(self) -> None:
-        """The step had finished when it returned."""
+        """There is nothing to wait for: on the CPU, a step has finished when it returns."""
 
     def duration_ms(self) -> float:
         return self.duration_ns / 1e6
@@ -61,7 +61,7 @@ class StreamLane:
         return value, span
 
     def _claim(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Or the allocator could give its memory back to the other stream while this one reads it."""
+        """Record this stream's use, or the allocator could reuse the memory while this stream still reads it."""
         if tensor.device == self._device:
             tensor.record_stream(self._stream)
         return tensor
@@ -85,7 +85,7 @@ def copied(value: Any, device: torch.device | str) -> Any:
 
 
 def _mapped(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """The usual shapes go round pytree, which would be much of what the pipeline adds to a request."""
+    """Common structures bypass pytree, which would be much of the pipeline's cost per request."""
     if isinstance(value, torch.Tensor):
         return function(value)
     return tuple([_mapped(function, item) for item in value]) if type(value) is tuple else map_tensors(function, value)

@@ -69,7 +69,7 @@ class Pipeline:
 
         They take turns, since compiling and autotuning are not safe while another thread runs the model.
         """
-        self.device.synchronize()  # the weights came on the default stream, for which no other waits
+        self.device.synchronize()  # the weights were copied on the default stream, which no other stream waits for
         warmed: queue.SimpleQueue[Job] = queue.SimpleQueue()
         first = None
         for number in range(self.num_workers):
@@ -96,7 +96,7 @@ class Pipeline:
             self._dismiss_workers()
         deadline_s = time.monotonic() + _CLOSE_TIMEOUT_S
         for thread in self._threads:
-            if thread.name == COPY_OUT:  # the last: every worker has handed over by now
+            if thread.name == COPY_OUT:  # it ends last, after every worker has passed on its jobs
                 self._computed.put(None)
             thread.join(max(0, deadline_s - time.monotonic()))
 
@@ -159,7 +159,7 @@ class Pipeline:
             with record_function(RANGE_PREFIX + stage) if self.names_ranges else contextlib.nullcontext():
                 job.value, span = lane.run(step, job.value, next(reversed(job.spans.values()), None))
             job.spans[stage] = span
-            # A worker that ran ahead of its stream would take jobs from idle ones, and hold up their copies back.
+            # A worker that ran ahead of its stream would take jobs from idle ones, and delay their copies to the host.
             if stage != COPY_IN:
                 span.wait()
             if stage == (COPY_OUT if self.device.has_streams else COMPUTE):

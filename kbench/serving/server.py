@@ -24,10 +24,10 @@ _GC_THRESHOLD = 2000
 def serve(
     config: ServerConfig, host: str, port: int, api_key: str | None, device_name: str | None, say: Callable[[str], None]
 ) -> None:
-    """Until the process is told to stop. The port is taken first, so that a clash shows before the models load."""
+    """Serve until told to stop. The port is bound first, so that a clash shows before the models load."""
     with listen(host, port) as listener, open_endpoints(config, device_name) as endpoints:
         server = http_server(endpoints, api_key)
-        # What lives now lives for good, and a long run must not save up its garbage as a short command may.
+        # The models stay loaded, so the collector can skip them. Unlike a short command, a server must collect garbage.
         gc.collect()
         gc.freeze()
         gc.set_threshold(_GC_THRESHOLD)

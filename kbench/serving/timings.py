@@ -10,12 +10,12 @@ LATENCY, QUEUE = "latency", "queue"
 
 
 def with_queue(latency_ms: float, stages_ms: Mapping[str, float]) -> dict[str, float]:
-    """A request's times. All of its latency that no stage worked on it is queueing."""
+    """A request's times, with `queue` added: the part of its latency that no stage accounts for."""
     return {LATENCY: latency_ms, QUEUE: max(0.0, latency_ms - sum(stages_ms.values())), **stages_ms}
 
 
 class Timings:
-    """Not for several threads at once."""
+    """The times of a run's requests. It is not thread-safe."""
 
     def __init__(self) -> None:
         self.samples_ms: dict[str, list[float]] = {}

@@ -12,7 +12,7 @@ from kbench.models.model import Inputs
 from kbench.serving.pipeline import Job, Pipeline
 from kbench.serving.timings import Timings, with_queue
 
-# A sleep runs late by about this. Spinning instead would keep the interpreter from the workers.
+# A sleep overshoots by about this much. Spinning instead would hold the GIL, which the workers need.
 _OVERSLEEP_NS = 200_000
 
 

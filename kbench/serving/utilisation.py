@@ -14,7 +14,7 @@ _TRUSTED_READINGS = 10  # a reading looks back by up to a second
 
 @contextlib.contextmanager
 def sampling_utilisation(device: Device) -> Iterator[list[float | None]]:
-    """NVML's readings while inside. The first comes a period late, since a reading looks back."""
+    """Collects NVML's readings during the block. A reading describes the past, so the first waits one period."""
     readings: list[float | None] = []
     stop = threading.Event()
     if device.runs_kernels_on_host:

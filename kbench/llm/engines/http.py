@@ -88,7 +88,7 @@ def decode(decoder: "msgspec.json.Decoder[Message]", data: bytes) -> Message:
 
 
 def server_message(body: bytes) -> str:
-    """The words of an error, out of whichever wrapping this server puts round them."""
+    """The text of a server's error, whichever JSON shape it comes in."""
     try:
         value = msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -159,7 +159,7 @@ def _explained() -> Iterator[None]:
 
 
 def _reason(error: aiohttp.ClientConnectorError) -> str:
-    """aiohttp's own text lists the addresses that it tried."""
+    """Why the connection failed. aiohttp's own text is avoided, as it lists the addresses that it tried."""
     if isinstance(error, aiohttp.ClientSSLError):
         return f"TLS failed: {error.__cause__}"
     if isinstance(error.os_error, socket.gaierror):

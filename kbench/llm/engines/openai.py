@@ -143,4 +143,4 @@ def _record_usage(exchange: Exchange, usage: _Usage, in_first_chunk: bool) -> No
     if in_first_chunk:
         exchange.first_chunk_tokens = told(usage.completion_tokens)
     elif thoughts and not exchange.reasoned and not exchange.first_chunk_tokens:
-        exchange.first_chunk_tokens = thoughts + 1  # made unseen, before the first chunk
+        exchange.first_chunk_tokens = thoughts + 1  # hidden reasoning came before the first chunk

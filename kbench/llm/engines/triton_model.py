@@ -26,7 +26,7 @@ class Tensor(msgspec.Struct):
     shape: list[int] = []
 
 
-# For a server that gives no metadata: it may keep that route closed, or else the requests will show what is wrong.
+# Assumed if the server gives no metadata. It may only have closed that route; any other fault shows in the requests.
 USUAL_INPUTS = [
     Tensor("text_input", "BYTES", [1, 1]),
     Tensor("max_tokens", "INT32", [1, 1]),
@@ -47,7 +47,7 @@ class TritonModel:
         self._fields |= generation.sampling() | generation.extra_body
 
     def values(self, prompt: Prompt) -> dict[str, Any]:
-        """By name. Those that are no inputs travel as request parameters."""
+        """The request's values by name. Those that the model has no input for are sent as request parameters."""
         values = without_nulls({"text_input": prompt.text, "max_tokens": prompt.output_tokens, **self._fields})
         if "sampling_parameters" in self.inputs:
             sampling = {name: values.pop(name) for name in list(values) if name not in self.inputs}

@@ -109,7 +109,7 @@ class Forward(Task):
 def _id_limits(name: str, model: Model, input_count: int) -> list[int | None]:
     """For each input, the rows of the table that its whole numbers look up, where kbench knows that.
 
-    Past them, dlrm would read another row, and a GPU would break for every caller.
+    An id past the limit would make dlrm read a wrong row, and would leave a GPU unusable for every caller.
     """
     parts = list(model.module.modules())
     if name == "dlrm":

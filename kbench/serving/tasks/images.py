@@ -92,7 +92,7 @@ class ImageClassification(Task):
 
 
 def _open(given: Any) -> Image.Image:
-    """Of a file, this reads only the header."""
+    """Opens an image. For an encoded file, only the header is read here."""
     if isinstance(given, str):
         encoded = given.partition(",")[2] if given.startswith("data:") else given
         return Image.open(io.BytesIO(base64.b64decode(encoded)), formats=_FORMATS)

@@ -47,7 +47,7 @@ class Task(ABC):
 
     @abstractmethod
     def example(self) -> Work:
-        """For warming up."""
+        """A request to warm up with."""
 
     @abstractmethod
     def dummy_request(self, options: BenchmarkRequest, seed: int) -> Any: ...

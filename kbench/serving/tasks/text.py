@@ -22,7 +22,7 @@ from kbench.serving.schemas import BenchmarkRequest, GenerationRequest, decode_b
 from kbench.serving.tasks.task import Task, Work
 from kbench.timing.devices.device import Device
 
-_GREEDY_BELOW = 1e-3  # dividing by less overflows the logits
+_GREEDY_BELOW = 1e-3  # dividing by a lower temperature overflows the logits
 _PROFILED_TOKENS = 4
 _CONTEXT_TOKENS = 4  # enough for any one character
 _PROMPT_KEYS = ("prompt", "sequences")

@@ -13,7 +13,7 @@ from kbench.torch_private import map_tensors, tensors_in, write_count
 
 
 def check_outputs_can_be_sent(model: Model, device: Device) -> None:
-    """A reply is written while the next call runs, so outputs in a buffer that calls share would go to a stranger."""
+    """Refuse a model that reuses its output buffer: the next call runs while a reply is still being sent."""
     inputs = model.inputs(0, device.torch_device)
     outputs = _outputs(model, inputs)
     if not outputs:
@@ -32,7 +32,7 @@ def most_rows(model: Model, device: Device) -> int:
 
 
 def is_row_wise(model: Model, device: Device) -> bool:
-    """Whether a row's outputs stay the same beside other rows. Only then may strangers share a batch."""
+    """Whether a row's outputs stay the same beside other rows. Only then may requests share a batch."""
     inputs = model.inputs(0, device.torch_device)
     if not inputs or not all(isinstance(tensor, torch.Tensor) and tensor.dim() for tensor in inputs):
         return False
@@ -64,5 +64,5 @@ def _with_other_floats(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _write_counts(tensors: list[torch.Tensor]) -> list[int]:
-    """They show a write of the same values too, though not one by a CUDA graph or a model's own kernel."""
+    """Version counters. They show even a write of equal values, but none by a CUDA graph or a custom kernel."""
     return [write_count(tensor) for tensor in tensors]
