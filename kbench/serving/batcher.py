@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
-from kbench.serving.pipeline import Job, Pipeline
+from kbench.serving.pipeline import Pipeline, PipelineJob
 from kbench.serving.tasks.task import Task, Work
 
 
@@ -66,7 +66,7 @@ class Batcher:
             finish = functools.partial(self._finish, batch, (time.perf_counter_ns() - start_ns) / 1e6)
             self._running += 1
             self._idle.clear()
-            self._pipeline.submit(Job(inputs, functools.partial(post_to, asyncio.get_running_loop(), finish)))
+            self._pipeline.submit(PipelineJob(inputs, functools.partial(post_to, asyncio.get_running_loop(), finish)))
 
     def _next_batch(self) -> list[Work]:
         """The oldest request, and the later ones that fit beside it."""
@@ -79,7 +79,7 @@ class Batcher:
                 room -= work.rows
         return batch
 
-    def _finish(self, batch: dict[Work, asyncio.Future[BatchShare]], collate_ms: float, job: Job) -> None:
+    def _finish(self, batch: dict[Work, asyncio.Future[BatchShare]], collate_ms: float, job: PipelineJob) -> None:
         self._running -= 1
         if not self._running:
             self._idle.set()

@@ -24,11 +24,11 @@ _CLOSE_TIMEOUT_S = 10
 
 
 @dataclass(slots=True)
-class Job:
+class PipelineJob:
     """One call of the model. `on_done` is called once, on one of the pipeline's threads, whatever happens."""
 
     value: Any  # the inputs, and in the end the outputs; on the host at both ends
-    on_done: Callable[["Job"], object]
+    on_done: Callable[["PipelineJob"], object]
     sent_ns: int = field(default_factory=time.perf_counter_ns)
     done_ns: int = 0
     stages_ms: dict[str, float] = field(default_factory=dict)
@@ -58,22 +58,22 @@ class Pipeline:
         self._predict = predict
         self._is_closing = False
         self._threads: list[threading.Thread] = []
-        self._waiting: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._ready = queue.SimpleQueue[Job | None]() if device.has_streams else self._waiting
-        self._computed: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[PipelineJob | None] = queue.SimpleQueue()
+        self._ready = queue.SimpleQueue[PipelineJob | None]() if device.has_streams else self._waiting
+        self._computed: queue.SimpleQueue[PipelineJob | None] = queue.SimpleQueue()
         self._room_on_device = threading.Semaphore(self.depth)
         self._lane_in, self._lane_out = lanes.new_lane(device), lanes.new_lane(device)
 
-    def start(self, example: Callable[[], Inputs]) -> Job:
+    def start(self, example: Callable[[], Inputs]) -> PipelineJob:
         """Warms each worker on what `example` makes, and returns the first of those jobs.
 
         They take turns, since compiling and autotuning are not safe while another thread runs the model.
         """
         self.device.synchronize()  # the weights were copied on the default stream, which no other stream waits for
-        warmed: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        warmed: queue.SimpleQueue[PipelineJob] = queue.SimpleQueue()
         first = None
         for number in range(self.num_workers):
-            self._spawn(f"worker {number}", self._work, lanes.new_lane(self.device), Job(example(), warmed.put))
+            self._spawn(f"worker {number}", self._work, lanes.new_lane(self.device), PipelineJob(example(), warmed.put))
             job = warmed.get()
             if job.error:
                 raise job.error
@@ -84,7 +84,7 @@ class Pipeline:
         assert first
         return first
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: PipelineJob) -> None:
         self._waiting.put(job)
 
     def close(self) -> None:
@@ -121,7 +121,7 @@ class Pipeline:
             self._ready.put(job)
         self._dismiss_workers()
 
-    def _work(self, lane: Lane, job: Job | None) -> None:
+    def _work(self, lane: Lane, job: PipelineJob | None) -> None:
         assert job
         self._copy_in(job)
         self._compute(job, lane)
@@ -136,20 +136,20 @@ class Pipeline:
             self._finish(job)
             self._room_on_device.release()
 
-    def _copy_in(self, job: Job) -> None:
+    def _copy_in(self, job: PipelineJob) -> None:
         if self.device.has_streams:
             self._run(job, COPY_IN, self._lane_in, lambda v: lanes.copied(lanes.pinned(v), self.device.torch_device))
 
-    def _compute(self, job: Job, lane: Lane) -> None:
+    def _compute(self, job: PipelineJob, lane: Lane) -> None:
         self._run(job, COMPUTE, lane, lambda inputs: self._predict(*inputs))
 
-    def _finish(self, job: Job) -> None:
+    def _finish(self, job: PipelineJob) -> None:
         if self.device.has_streams:
             self._run(job, COPY_OUT, self._lane_out, lambda outputs: lanes.copied(outputs, "cpu"))
         job.done_ns = time.perf_counter_ns()
         job.on_done(job)
 
-    def _run(self, job: Job, stage: str, lane: Lane, step: Step) -> None:
+    def _run(self, job: PipelineJob, stage: str, lane: Lane, step: Step) -> None:
         """One stage of a job, unless an earlier one failed. Raises nothing."""
         if self._is_closing:
             job.error = job.error or KbenchError("the pipeline was closed")

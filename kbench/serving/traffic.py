@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kbench.models.model import Inputs
-from kbench.serving.pipeline import Job, Pipeline
+from kbench.serving.pipeline import Pipeline, PipelineJob
 from kbench.serving.timings import Timings, with_queue
 
 # A sleep overshoots by about this much. Spinning instead would hold the GIL, which the workers need.
@@ -57,9 +57,9 @@ class Traffic:
     def _send(self, sent_ns: int) -> None:
         place = self._sent % len(self._pool)
         self._sent += 1
-        self._pipeline.submit(Job(self._pool[place], functools.partial(self._receive, place), sent_ns))
+        self._pipeline.submit(PipelineJob(self._pool[place], functools.partial(self._receive, place), sent_ns))
 
-    def _receive(self, place: int, job: Job) -> None:
+    def _receive(self, place: int, job: PipelineJob) -> None:
         with self._lock:
             if self._ended.is_set():
                 return

@@ -16,7 +16,7 @@ from kbench.models.model import Model
 from kbench.models.spec import ModelSpec
 from kbench.results.result import Result
 from kbench.serving import family, profiling
-from kbench.serving.pipeline import Job, Pipeline
+from kbench.serving.pipeline import Pipeline, PipelineJob
 from kbench.serving.settings import PipelineSettings
 from kbench.serving.timings import Timings, with_queue
 from kbench.serving.traffic import Traffic
@@ -74,7 +74,9 @@ def test_each_job_comes_back_once_with_its_own_outputs(device, workers):
     with started(doubling(device, lambda: draw.random() / 300), device, workers) as pipeline:
         for number in range(60):
             pipeline.submit(
-                Job((torch.full((2,), float(number)),), lambda job, n=number: done.put((n, job.value[0].item())))
+                PipelineJob(
+                    (torch.full((2,), float(number)),), lambda job, n=number: done.put((n, job.value[0].item()))
+                )
             )
         assert sorted(done.get(timeout=30) for _ in range(60)) == [(number, 2 * number) for number in range(60)]
     assert done.empty()
@@ -139,7 +141,7 @@ def test_only_a_lasting_device_error_makes_the_pipeline_unhealthy(gpu):
     done = queue.SimpleQueue()
     with started(lambda tensor: tensor[1], gpu, 1) as pipeline:
         for gpu.is_broken in (False, True):
-            pipeline.submit(Job((torch.zeros(1),), done.put))
+            pipeline.submit(PipelineJob((torch.zeros(1),), done.put))
             assert isinstance(done.get(timeout=30).error, IndexError)
             assert pipeline.is_healthy != gpu.is_broken
 
