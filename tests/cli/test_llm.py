@@ -115,7 +115,8 @@ def test_exact_prompts(ask, server):
 
 
 def test_when_every_request_fails(cli, server):
-    server.script = [404, b'{"error": {"message": "The model `x` does not exist.\\u001b[2J"}}']
+    # This escape sets a terminal's title. click itself strips the commoner kind, which would hide a fault here.
+    server.script = [404, b'{"error": {"message": "The model `x` does not exist.\\u001b]0;title\\u0007"}}']
     shown = cli(f"llm run --url {server.url} --model x --total-requests 3", status=1)
     assert "error: every request failed: HTTP 404: The model `x` does not exist." in shown.err
     assert "0 ok, 3 failed (http_404: 3)" in shown.out and "\x1b" not in shown.err
@@ -130,7 +131,9 @@ def test_a_server_that_lists_no_models(cli, server):
 @pytest.mark.parametrize("way", ["flag", "environment"])
 def test_no_secret_address_or_path_is_printed_or_stored(cli, server, monkeypatch, tmp_path, status, way):
     def script(request):
-        message = f"{'x' * 380} {request.headers['authorization']} is unknown at {request.headers['host']}"
+        # The address comes before the point where kbench cuts a message, and the key lies across it.
+        start = f"at {request.headers['host']} ".ljust(380, "x")
+        message = f"{start} {request.headers['authorization']} is unknown"
         return [401, json.dumps({"error": message}).encode()] if status or request.number else steady()(request)
 
     server.script = script

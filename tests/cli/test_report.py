@@ -48,7 +48,8 @@ def test_every_section_offline_with_names_as_text(cli):
         "Samples and warmup",
     ]
     assert ("<script" in page, "stepped +20.0%" in page, "slower (unconfirmed)" in page) == (False, True, True)
-    assert all(link.startswith(("data:", "#")) for link in re.findall(r'(?:src|href)="([^"]*)', page))
+    links = re.findall(r'(?:src|href)="([^"]*)', page)
+    assert links and all(link.startswith(("data:", "#")) for link in links)
     charts = [ET.fromstring(base64.b64decode(data)) for data in re.findall(r'base64,([^"]*)', page)]
     assert NAME in "".join(charts[0].itertext())
 

@@ -80,7 +80,9 @@ def test_paired_rates_hold_although_the_pairs_are_judged_again_and_again():
 def test_a_large_suite_raises_no_false_alarm():
     draw = random.Random(1)
     base, new = ([run(draw.lognormvariate(3, 0.05), f"case {n}") for n in range(500) for _ in range(5)] for _ in "ab")
-    assert {row.verdict for row in compare(base, new).changes} <= {"same", "unclear"}
+    verdicts = [row.verdict for row in compare(base, new).changes]
+    assert len(verdicts) == 500
+    assert set(verdicts) <= {"same", "unclear"}
 
 
 @pytest.mark.parametrize(

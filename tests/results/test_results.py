@@ -2,6 +2,7 @@ import codecs
 import json
 import os
 import random
+import re
 import socket
 
 import numpy as np
@@ -88,9 +89,8 @@ def test_writability_is_checked_without_leaving_a_trace(tmp_path):
 
 
 def test_environment_names_no_host():
-    assert socket.gethostname() not in {
-        str(getattr(current_environment(), name)) for name in Environment.__struct_fields__
-    }
+    text = " ".join(str(getattr(current_environment(), name)) for name in Environment.__struct_fields__)
+    assert not re.search(rf"(?<![^\W_]){re.escape(socket.gethostname())}(?![^\W_])", text)
 
 
 @pytest.mark.parametrize("size", [6, 10, 31, 200])

@@ -53,6 +53,7 @@ def test_a_planted_slowdown_is_found_and_nothing_else():
         machine = {"random": random.Random(seed), "level": 100}
         pairs = Pairs((Simulated(machine, [1] * 10), Simulated(machine, [1.05] + [1] * 9)), ONE_AT_A_TIME)
         verdicts.append([change.verdict for change in run_ab(pairs, Effort(max_pairs=100)).changes])
+    assert {len(suite) for suite in verdicts} == {10}
     assert sum(suite[0] == "slower" for suite in verdicts) >= 27
     assert {verdict for suite in verdicts for verdict in suite[1:]} <= {"same", "unclear"}
 

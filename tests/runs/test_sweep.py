@@ -248,13 +248,20 @@ def test_no_two_cases_share_a_gpu_nor_a_cpu_case_the_machine(cli, monkeypatch):
 
 
 def test_a_lost_node_gives_its_case_to_another(tmp_path):
+    took_a_case = threading.Event()
+
     def lost(*_):
+        took_a_case.set()
         raise SlotLostError
+
+    def healthy(*_):
+        assert took_a_case.wait(30)  # or this node could finish every case before the other takes one
+        return [Result(name="x")]
 
     jobs = Sweep([Point(("model", "mlp"), {})], repeats=4).jobs()
     with open_folder(Path("s"), tmp_path, jobs) as folder:
-        run_sweep(jobs, [Stage([lost, lambda *_: [Result(name="x")]])], folder, 1)
-        assert all(map(folder.has, jobs))
+        run_sweep(jobs, [Stage([lost, healthy])], folder, 1)
+        assert [folder.has(job) for job in jobs] == [True] * 4
 
 
 @pytest.mark.parametrize(("name", "count"), [("embeddings", 6), ("models", 6), ("pipeline", 10)])

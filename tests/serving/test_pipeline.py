@@ -129,7 +129,7 @@ def test_an_exception_ends_the_run(run, device, load, failing_call):
 
     with pytest.raises(KbenchError, match="running mlp failed: ZeroDivisionError"):
         run(predict, device, num_iters=20_000, num_workers=3, **load)
-    assert next(calls) < 10_000
+    assert next(calls) < 500  # the workers finish a few more calls while the error reaches the caller
 
 
 def test_exiting_in_a_worker_ends_the_run(run):

@@ -162,7 +162,7 @@ def test_a_client_that_leaves_stops_its_generation(call, monkeypatch):
         wait_until(lambda: len(works) == count and works[-1].sequences[0].tokens)  # noqa: B023
         connection.close()
         wait_until(lambda: not endpoint.in_progress and not endpoint.batcher._running)
-        assert len(works[-1].sequences[0].tokens) < 4000
+        assert len(works[-1].sequences[0].tokens) < 1000
 
 
 def test_an_error_in_mid_stream_is_sent_in_the_stream(call, monkeypatch):
