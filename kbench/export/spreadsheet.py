@@ -27,8 +27,8 @@ def encode(results: Sequence[Result]) -> bytes:
     param_names = dict.fromkeys(name for result in results for name in result.params)
     metric_names = dict.fromkeys(name for result in results for name in result.metrics)
     context = ["device", "git_commit", "time", "warnings", "error"]
-    # A parameter may have the same name as a metric.
-    params = [f"param_{name}" if name in metric_names or name in (*context, "name") else name for name in param_names]
+    taken = {"name", *metric_names, *context}
+    params = [f"param_{name}" if name in taken else name for name in param_names]
     rows: list[list[Any]] = [["name", *params, *metric_names, *context]]
     for result in results:
         environment, codes = environment_of(result), " ".join(notice.code for notice in result.warnings)

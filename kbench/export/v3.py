@@ -96,7 +96,10 @@ def raw_records(content: bytes, source: PathLike) -> list[msgspec.Raw]:
     is_lines = is_line_by_line(content)
     values = msgspec.json.Decoder(msgspec.Raw).decode_lines(content) if is_lines else [msgspec.Raw(content)]
     split_list, probe = msgspec.json.Decoder(list[msgspec.Raw]).decode, msgspec.json.Decoder(_HasMetric).decode
-    found = [raw for value in values for raw in (split_list(value) if memoryview(value)[0] == ord("[") else [value])]
+    found: list[msgspec.Raw] = []
+    for value in values:
+        is_list = memoryview(value)[0] == ord("[")
+        found += split_list(value) if is_list else [value]
     if with_metric := [raw for raw in found if probe(raw).metric]:
         return with_metric
     raise _no_metric(source)

@@ -104,8 +104,9 @@ def rate_metrics(exchanges: Sequence[Exchange], window: Window, targets_ms: Mapp
 
 
 def _can_be_judged(reply: Exchange, targets_ms: Mapping[str, float]) -> bool:
-    has_pace = reply.streamed and reply.output_tokens is not None
-    return ("ttft_ms" not in targets_ms or reply.ttft_ms is not None) and ("tpot_ms" not in targets_ms or has_pace)
+    if "ttft_ms" in targets_ms and reply.ttft_ms is None:
+        return False
+    return "tpot_ms" not in targets_ms or (reply.streamed and reply.output_tokens is not None)
 
 
 def _is_good(exchange: Exchange, targets_ms: Mapping[str, float]) -> bool:

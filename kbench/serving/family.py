@@ -94,9 +94,8 @@ class _UnderLoad(Lineup):
             result.warnings += _notices(load, self._device, traffic)
             count = min(load.num_iters, _PROFILED_REQUESTS)
             send = functools.partial(_send, pipeline, case.inputs, load, count)
-            return [
-                Timed(result, warmup_unix_ns, profile_pipeline(pipeline, send, count, result) if load.trace else [])
-            ]
+            captures = profile_pipeline(pipeline, send, count, result) if load.trace else []
+            return [Timed(result, warmup_unix_ns, captures)]
 
     def _warm_up(self, pipeline: Pipeline, pool: Sequence[Inputs], stack: contextlib.ExitStack) -> Any:
         """Returns the outputs of the first request, which ran alone."""
@@ -217,6 +216,7 @@ def _notices(settings: PipelineSettings, device: Device, traffic: Traffic) -> It
     latency_ms, lag_ms = median(timings.samples_ms["latency"]), median(traffic.send_lags_ms)
     if lag_ms > _LAG_SHARE * latency_ms:
         yield Notice("late_sends", f"requests left {time_text(lag_ms * 1e3)} after they were due; queue includes that")
+    # Had nothing queued, the run would have ended one service time after its schedule did.
     schedule_s = next(itertools.islice(arrival_times_s(settings.rate_per_s, settings.arrivals), timings.requests, None))
     unqueued_s = schedule_s + (latency_ms - median(timings.samples_ms["queue"])) / 1e3
     if unqueued_s < _BACKLOG_SHARE * timings.duration_s:

@@ -32,13 +32,8 @@ int32s_at, floats_at = map(intrinsics.array_at, (np.int32, np.float32))
 def build_routine(variant: Variant, target: Target) -> Any:
     # numba takes these as constants, and drops the branches that they rule out.
     tile = Tile(variant, target.registers())
-    zeros, add_row, store, copy_row, prefetch_tile = (
-        tile.zeros,
-        tile.add_row,
-        tile.store,
-        tile.copy_row,
-        tile.prefetch,
-    )
+    zeros, add_row, store = tile.zeros, tile.add_row, tile.store
+    copy_row, prefetch_tile = tile.copy_row, tile.prefetch
     tile_count, tile_columns, last_tile_column = tile.count, tile.columns, variant.dim - tile.columns
     is_pooled, is_weighted, is_remapped = variant.is_pooled, variant.is_weighted, variant.is_remapped
     is_copy = variant.output_dtype == "int8"
@@ -68,11 +63,8 @@ def build_routine(variant: Variant, target: Target) -> Any:
     def routine(job_address: int, feature_address: int, offsets_address: int, first: int, end: int) -> int:
         job, feature = job_at(job_address), feature_at(feature_address)
         plan = plan_at(job.plan)
-        indices, offsets, weights = (
-            indices_at(job.indices),
-            offsets_at(offsets_address),
-            floats_at(job.sample_weights),
-        )
+        indices, offsets = indices_at(job.indices), offsets_at(offsets_address)
+        weights = floats_at(job.sample_weights)
         index_count, index_limit, is_mean = job.index_count, feature.index_limit, plan.is_mean
         remapping = job.remapping + 4 * feature.remapping_offset
         zero_row = job.weights + feature.zero_row_offset_bytes

@@ -121,9 +121,11 @@ def _record(exchange: Exchange, data: bytes, time_s: float) -> bool:
 def _record_choice(exchange: Exchange, choice: _Choice, time_s: float) -> None:
     answer, thought = choice.text or "", ""
     if delta := choice.delta:
-        answer, thought = delta.content or delta.refusal or answer, delta.reasoning_content or delta.reasoning or ""
+        answer = delta.content or delta.refusal or answer
+        thought = delta.reasoning_content or delta.reasoning or ""
         for call in delta.tool_calls or ():
-            answer += (call.function.name or "") + (call.function.arguments or "") if call.function else ""
+            if function := call.function:
+                answer += (function.name or "") + (function.arguments or "")
     if answer or thought:
         exchange.add_chunk(time_s, thought + answer, reasoning=not answer)
     if choice.finish_reason in _FAILED_FINISHES:
