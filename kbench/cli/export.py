@@ -15,9 +15,7 @@ from kbench.results.cases import named_apart
 @click.command()
 @results_argument
 @click.option("--format", "form", type=click.Choice(["oss-v3", "pytest-benchmark", "csv"]), required=True)
-@click.option(
-    "-o", "--output", metavar="FILE", default=STANDARD_OUTPUT, help="The file to write; - means standard output."
-)
+@click.option("-o", "--output", metavar="FILE", default=STANDARD_OUTPUT, help="Use - for standard output.")
 @click.option("--each-row", is_flag=True, help="Write v3 as one record per line, not as a JSON list.")
 @benchmark_name_option
 def command(paths: Sequence[Path], form: str, output: str, each_row: bool, benchmark_name: str) -> None:

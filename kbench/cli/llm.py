@@ -38,7 +38,7 @@ _one_at_a_time_options = option_group(
     prompt_file_option,
     prompt_words_option,
     click.option("--iterations", "total_requests", type=POSITIVE, default=10, help="Requests to measure."),
-    request_options(warmup_requests=1),
+    request_options(warmups=1),
 )
 _rate_options = option_group(
     _engine_options,

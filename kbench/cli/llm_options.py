@@ -50,15 +50,11 @@ def concurrency_option(text: str) -> Decorator:
 
 
 def total_requests_option(default: int) -> Decorator:
-    return click.option(
-        "--total-requests",
-        type=POSITIVE,
-        default=default,
-        help="Requests to measure. With --duration-s, the default is no limit.",
-    )
+    text = "Requests to measure. With --duration-s, the default is no limit."
+    return click.option("--total-requests", type=POSITIVE, default=default, help=text)
 
 
-def request_options(warmup_requests: int = 0, temperature: float | None = None, top_k: int | None = None) -> Decorator:
+def request_options(warmups: int = 0, temperature: float | None = None, top_k: int | None = None) -> Decorator:
     protocols = [protocol for own in PROTOCOLS.values() for protocol in own]
     return option_group(
         click.option("--model", help="The model to ask.  [default: the first one listed; for triton, ensemble]"),
@@ -70,25 +66,9 @@ def request_options(warmup_requests: int = 0, temperature: float | None = None, 
         click.option("--extra-body", metavar="JSON", help="More fields for every request; null removes one."),
         click.option("--exact-prompts", is_flag=True, help="Send prompts without the tag that defeats prefix caches."),
         click.option("--tokenizer", metavar="PATH", help="A tokenizer.json, for a server that counts no tokens."),
-        click.option(
-            "--warmup-requests",
-            type=click.IntRange(min=0),
-            default=warmup_requests,
-            help="Unmeasured requests to send first.",
-        ),
-        click.option(
-            "--timeout-s",
-            "--timeout",
-            type=ABOVE_ZERO,
-            default=Load.timeout_s,
-            help="Time limit for each whole request.",
-        ),
-        *(
-            click.option(
-                flag_of(f"max_{name}"), type=ABOVE_ZERO, help="Goodput counts only requests within this limit."
-            )
-            for name in _TARGETS
-        ),
+        click.option("--warmup-requests", type=click.IntRange(min=0), default=warmups, help="Sent first, unmeasured."),
+        click.option("--timeout-s", "--timeout", type=ABOVE_ZERO, default=Load.timeout_s, help="Limit per request."),
+        *(click.option(flag_of(f"max_{name}"), type=ABOVE_ZERO, help="A target for goodput.") for name in _TARGETS),
         output_options,
     )
 

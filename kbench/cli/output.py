@@ -21,9 +21,7 @@ from kbench.results.store import add_to_store, default_store, hand_to_collector
 STANDARD_OUTPUT = "-"
 
 markdown_option = click.option("--markdown", is_flag=True, help="Print Markdown, for a pull request.")
-json_option = click.option(
-    "--json", "json_path", metavar="FILE", help="Also write JSON to FILE; - means standard output."
-)
+json_option = click.option("--json", "json_path", metavar="FILE", help="Also write JSON; use - for standard output.")
 save_option = click.option("--save", is_flag=True, help="Add the run to the store: .kbench, or KBENCH_STORE.")
 output_options = option_group(json_option, save_option, markdown_option)
 

@@ -16,6 +16,7 @@ from kbench.export.spreadsheet import csv_lines
 from kbench.imports import require_extra
 from kbench.tables import table
 
+_FORMATS = ("text", "markdown", "csv", "json")
 _MOST_TABLE_ROWS = 1000
 _OWN_FORMAT_CLAUSE = re.compile(r"(?i)\bformat\s+\w+\s*(settings\b.*)?;?\s*$")
 
@@ -23,13 +24,7 @@ _OWN_FORMAT_CLAUSE = re.compile(r"(?i)\bformat\s+\w+\s*(settings\b.*)?;?\s*$")
 @click.command()
 @click.argument("sql")
 @results_argument
-@click.option(
-    "--format",
-    "form",
-    type=choice(["text", "markdown", "csv", "json"]),
-    default="text",
-    help="json has one row per line.",
-)
+@click.option("--format", "form", type=choice(_FORMATS), default="text", help="json is JSON Lines.")
 @benchmark_name_option
 def command(sql: str, paths: Sequence[Path], form: str, benchmark_name: str) -> None:
     """Run ClickHouse SQL over RESULTS, or the store, as the table oss_ci_benchmark_v3."""

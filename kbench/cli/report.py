@@ -13,9 +13,7 @@ from kbench.imports import require_extra
 @click.command()
 @results_argument
 @click.option("--base", type=RESULTS_PATH, help="Results to compare with.")
-@click.option(
-    "-o", "--output", metavar="FILE", default="report.html", help="The file to write; - means standard output."
-)
+@click.option("-o", "--output", metavar="FILE", default="report.html", help="Use - for standard output.")
 def command(paths: Sequence[Path], base: Path | None, output: str) -> None:
     """Draw RESULTS, or the store, as one HTML file that works offline."""
     require_extra("report", "matplotlib", "jinja2")

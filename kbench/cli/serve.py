@@ -11,13 +11,9 @@ from kbench.serving.access import key_for_binding
 
 @click.command()
 @click.option("--config-file", type=click.Path(path_type=Path), required=True, help="YAML that lists the endpoints.")
-@click.option(
-    "--host", default="127.0.0.1", help="The address to listen on. Unless it is loopback, an API key is needed."
-)
+@click.option("--host", default="127.0.0.1", help="Where to listen. Any address but loopback needs an API key.")
 @click.option("--port", type=click.IntRange(0, 65535), default=5543, help="The port to listen on; 0 picks a free one.")
-@click.option(
-    "--api-key", envvar="KBENCH_API_KEY", show_envvar=True, help="Require this key from callers, as a bearer token."
-)
+@click.option("--api-key", envvar="KBENCH_API_KEY", show_envvar=True, help="A bearer token that callers must send.")
 @device_option
 def command(config_file: Path, host: str, port: int, api_key: str | None, device: str | None) -> None:
     """Serve models over HTTP, each with a route that benchmarks it in place."""

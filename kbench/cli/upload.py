@@ -20,13 +20,9 @@ _VARIABLES = "UPLOADER_USERNAME", "UPLOADER_PASSWORD"
 @click.argument("paths", nargs=-1, required=True, type=RESULTS_PATH, metavar="RESULTS...")
 @click.option("--url", required=True, help="The upload API. Plain http is allowed only on loopback.")
 @click.option("--dry-run", is_flag=True, help="Show what would be sent, and send nothing.")
-@click.option(
-    "--repo",
-    metavar="OWNER/NAME",
-    help="The repository to file the records under.  [default: from GitHub Actions or git]",
-)
-@click.option("--branch", "head_branch", help="The branch to file them under.  [default: each result's own]")
-@click.option("--commit", "head_sha", help="The commit to file them under.  [default: each result's own]")
+@click.option("--repo", metavar="OWNER/NAME", help="The repository.  [default: from GitHub Actions or git]")
+@click.option("--branch", "head_branch", help="The branch to file records under.  [default: each result's own]")
+@click.option("--commit", "head_sha", help="The commit to file records under.  [default: each result's own]")
 @benchmark_name_option
 def command(paths: Sequence[Path], url: str, dry_run: bool, benchmark_name: str, **origin: str | None) -> None:
     """Upload RESULTS to PyTorch's benchmark database, as v3 records.

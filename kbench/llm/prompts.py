@@ -63,9 +63,8 @@ def _made_up(words: int) -> Iterator[DatasetRow]:
     nouns = random.Random().choices(_NOUNS, k=count + _VARIANTS)
     text = " ".join([*nouns, ""])
     starts = array("q", itertools.accumulate((len(noun) + 1 for noun in nouns), initial=0))
-    return (
-        DatasetRow(text[starts[first] : starts[first + count]] + _TASK) for first in itertools.cycle(range(_VARIANTS))
-    )
+    firsts = itertools.cycle(range(_VARIANTS))
+    return (DatasetRow(text[starts[first] : starts[first + count]] + _TASK) for first in firsts)
 
 
 def digest(value: object) -> str:

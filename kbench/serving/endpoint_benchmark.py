@@ -51,9 +51,7 @@ class EndpointRun:
         )
 
 
-async def benchmark_endpoint(
-    endpoint: Endpoint, options: BenchmarkRequest, endpoints: Sequence[Endpoint]
-) -> EndpointRun:
+async def time_endpoint(endpoint: Endpoint, options: BenchmarkRequest, endpoints: Sequence[Endpoint]) -> EndpointRun:
     run, _ = await endpoint.aside(_planned, endpoint, options)
     start_s = time.perf_counter()
     if options.warmup_time:

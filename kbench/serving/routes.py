@@ -14,7 +14,7 @@ from kbench.results.files import encode_results
 from kbench.serving.access import check_caller
 from kbench.serving.completions import Completion
 from kbench.serving.endpoint import Endpoint
-from kbench.serving.endpoint_benchmark import benchmark_endpoint, deepsparse_reply, kbench_result
+from kbench.serving.endpoint_benchmark import deepsparse_reply, kbench_result, time_endpoint
 from kbench.serving.schemas import BenchmarkRequest, CompletionRequest, HttpError, decode_body
 from kbench.serving.transport import EventStream, error_reply, json_reply, read_body, while_connected
 
@@ -107,7 +107,7 @@ class _Routes:
         options = decode_body(await read_body(request) or b"{}", BenchmarkRequest)
 
         async def answer() -> Response:
-            run = await benchmark_endpoint(endpoint, options, endpoints)
+            run = await time_endpoint(endpoint, options, endpoints)
             headers = {"Kbench-Other-Requests": str(run.other_requests)}
             if form == "kbench":
                 return json_reply(encode_results([await kbench_result(endpoint, run, endpoints)]), headers=headers)
