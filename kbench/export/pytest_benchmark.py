@@ -111,7 +111,7 @@ def _restore_from_extra_info(result: Result, environment: Environment, extra_inf
 
 
 def encode(results: Sequence[Result]) -> bytes:
-    """The results as one saved run. pytest-benchmark matches cases by `fullname` alone."""
+    """One run, which that tool matches by `fullname` alone."""
     timed = [result for result in results if result.samples.get(timed_metric(result))]
     if not timed:
         raise BadInputError(
