@@ -33,7 +33,10 @@ def serve(
         gc.set_threshold(_GC_THRESHOLD)
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         say("\n".join([f"serving on {address}", *(f"  {address}/v2/models/{e.name}" for e in endpoints)]))
-        server.run([listener])
+        try:
+            server.run([listener])
+        finally:
+            gc.unfreeze()  # or nanobind reports whatever is frozen as a leak when Python exits
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -109,7 +109,7 @@ def test_bad_offsets_raise_or_are_clamped(target, offsets, pooling):
     with pytest.raises(IndexError, match="offsets"):
         target.numbered_rows(pooling=pooling)([0, 1, 2], offsets)
     output = target.numbered_rows(pooling=pooling, bounds_check="ignore")([0, 1, 2], offsets)
-    assert output == [[1], [2], [3]] if pooling == "none" else set(output[0]) <= {0, 1, 2, 3, 5, 6}
+    assert output == [[1], [2], [3]] if pooling == "none" else set(output[0]) <= {0, 1, 2, 3, 5, 6} and any(output[0])
 
 
 def test_rows_past_two_gibibytes(target):
@@ -151,10 +151,11 @@ def test_malformed_call_is_refused(arguments, cause):
 @pytest.mark.parametrize("pooling", ["sum", "none"])
 def test_no_offsets_at_all_take_the_kernel_outside_its_tensors(target, pooling):
     look_up = target.numbered_rows(pooling=pooling, bounds_check="ignore", feature_tables=[0, 1, 0])
-    draw = random.Random(0)
+    draw, sums = random.Random(0), set()
     for _ in range(200 if target.name == "cpu" else 10):
         offsets = draw.choices([0, 1, 2, 3, 4, -1, 2**40, -(2**63), 2**63 - 1], k=7)
-        assert {value for row in look_up([0, 1, 2], offsets) for value in row} <= {0, 1, 2, 3, 5, 6}
+        sums |= {value for row in look_up([0, 1, 2], offsets) for value in row}
+    assert {0} < sums | {0} <= {0, 1, 2, 3, 5, 6}
 
 
 def test_a_first_call_in_inference_mode_does_not_break_later_ones(target):

@@ -190,4 +190,4 @@ def test_each_input_gets_a_graph_and_only_replays_are_timed(gpu, monkeypatch):
     monkeypatch.setattr(torch.cuda, "graph", capturing)
     result = kbench.measure(eager.append, inputs=[("a",), ("b",)], cuda_graph=True, **QUICK)
     assert (result.kernel_time_us, result.method["cuda_graph"], replayed[-8:]) == (5.0, True, ["a", "b"] * 4)
-    assert len(eager) < 10
+    assert eager == ["a", *"abaaa", *"ab"]  # the first call, those that set libraries up, and the captures

@@ -43,7 +43,7 @@ def test_every_call_sees_the_inputs_as_they_were_given(make, overwrite):
         overwrite(nested["x"][0])
 
     kbench.measure_all({"a": call, "b": call}, inputs=[({"x": [value]},) for value in given], **QUICK)
-    assert all(values in originals for values in seen)
+    assert len(seen) > 48 and all(values in originals for values in seen)
     assert [value.tolist() for value in given] == originals
 
 

@@ -102,7 +102,7 @@ def test_cost_of_recording_nested_operators_is_taken_off():
 def test_cold_cache_flush_is_sized_from_the_device_and_not_counted():
     result = kbench.measure(multiply, cache="cold", **{**QUICK, "iters": 3})
     assert [(kernel.name, kernel.count) for kernel in result.kernels] == [("aten::matmul", 3)]
-    assert Cpu().flush_bytes >= 2 * (Cpu().cache_bytes or 0)
+    assert Cpu().flush_bytes >= 2 * (Cpu().cache_bytes or 256 << 20)
     assert result.method["cache_state"].startswith("cold cache")
 
 

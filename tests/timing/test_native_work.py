@@ -183,7 +183,8 @@ def test_an_exception_ends_its_kernel():
             except (IndexError, ValueError):
                 spin_in_python(3000)
 
-    assert kbench.measure(call, **QUICK).kernel_time_us < 3000
+    result = kbench.measure(call, **QUICK)
+    assert result.kernel_time_us < 3000 and "numpy::dot" in [kernel.name for kernel in result.kernels]
 
 
 def test_one_line_that_calls_python_and_native_code_in_turn():
