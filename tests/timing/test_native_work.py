@@ -36,6 +36,14 @@ def rows(fn, **options):
     return {kernel.name: kernel.count / result.metrics["calls"] for kernel in result.kernels}
 
 
+class Registry:
+    def __contains__(self, key):
+        return spin_in_python(50)
+
+
+REGISTRY = Registry()
+
+
 def assign(array):
     array[:] = 2
 
@@ -85,6 +93,7 @@ def test_native_work_has_a_row(fn, expected):
         lambda: [0] * len(HOLDER.text),
         lambda: sum(number for number in HOLDER.numbers),
         lambda: [number for number in map(abs, HOLDER.numbers)],  # noqa: C416
+        lambda: [spin_in_python(50) in REGISTRY for _ in range(3)],
         lambda: json.dumps(HOLDER.numbers),
     ],
 )
@@ -174,7 +183,8 @@ def test_an_exception_ends_its_kernel():
             except (IndexError, ValueError):
                 spin_in_python(3000)
 
-    assert kbench.measure(call, **QUICK).kernel_time_us < 3000
+    result = kbench.measure(call, **QUICK)
+    assert result.kernel_time_us < 3000 and "numpy::dot" in [kernel.name for kernel in result.kernels]
 
 
 def test_one_line_that_calls_python_and_native_code_in_turn():
