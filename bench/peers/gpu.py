@@ -75,7 +75,11 @@ def main():
     options = parser.parse_args()
     device = open_device(options.device)
     # Small tables give a share of the peak only from a cold cache.
-    timing = Settings(device=options.device) if device.has_streams else Settings(device="cpu", cache="cold", iters=3)
+    timing = (
+        Settings(device=options.device)
+        if device.has_streams
+        else Settings(device="cpu", cache="cold", iters=3, threads=1)
+    )
     steps = {f"{name}, large tables": (share_of_peak, name, device, timing) for name in LEAST_PEAK_SHARE_PCT}
     steps |= {f"int4, {tables} small tables": (beside_other_backend, tables, timing) for tables in (1, 32)}
     figures = {}

@@ -21,6 +21,7 @@ ROOT = Path(__file__).resolve().parents[2]
 CORRECTNESS, SPEED = "correctness", "speed"
 MISSED_TARGET = 3  # the exit status of a speed script that ran well, and of this one
 NO_TESTS = 5  # pytest's, when a file skips itself for lack of a package
+PASSING = "ok", "skipped"
 SHOWN_LINES = 25
 UNTIMED_TESTS = "tests/embeddings/"  # they mostly compile, and can share the GPU; any others get it to themselves
 TRACED = {
@@ -131,13 +132,13 @@ def write_down(entries, output, scratch, out):
     with zipfile.ZipFile(out / "traces.zip", "w") as archive:
         for trace in scratch.glob("*.json.gz"):
             archive.write(trace, trace.name)
-    ending = [] if entries[-1]["verdict"] == "ok" else output.splitlines()[-SHOWN_LINES:]
+    ending = [] if entries[-1]["verdict"] in PASSING else output.splitlines()[-SHOWN_LINES:]
     print(line, *ending, sep="\n    ", flush=True)
 
 
 def exit_status(entries):
     """A speed script that breaks is a failure too. One that is slow, or is cut short, is not."""
-    unmet = [entry for entry in entries if entry["verdict"] not in ("ok", "skipped")]
+    unmet = [entry for entry in entries if entry["verdict"] not in PASSING]
     failed = [entry for entry in unmet if entry["kind"] == CORRECTNESS or entry["verdict"] == "FAILED"]
     missed = [entry for entry in unmet if entry not in failed]
     print(f"\nfailures: {', '.join(entry['step'] for entry in failed) or 'none'}")

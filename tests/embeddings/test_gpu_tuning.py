@@ -8,7 +8,9 @@ import types
 import pytest
 import torch
 
-pytest.importorskip("triton", minversion=None if torch.cuda.is_available() else "3.7")
+pytest.importorskip("triton")
+
+import triton
 
 import kbench
 from kbench.embeddings import Lookup, Tables, TableSpec
@@ -23,7 +25,10 @@ from kbench.timing.devices.cpu import Cpu
 from tests.embeddings.cases import random_case, random_request
 
 H100_THREADS = 132 * 2048
-interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="the real GPU runs instead")
+interpreted = pytest.mark.skipif(
+    torch.cuda.is_available() or triton.__version__.startswith("3.6."),
+    reason="a real GPU runs instead, or the interpreter is that of 3.6, which fails under NumPy 2.4",
+)
 each_device = pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=interpreted), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
