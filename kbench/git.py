@@ -55,6 +55,14 @@ def commits_oldest_first() -> list[str]:
         return []
 
 
+def first_parents(commit: str) -> list[str]:
+    """`commit` and its ancestors along first parents, newest first; none if git does not know it."""
+    try:
+        return git("rev-list", "--first-parent", "--end-of-options", commit, "--").split()
+    except GitError:
+        return []
+
+
 def repository_name() -> str | None:
     """The origin's owner/name, without its host or any credentials."""
     try:

@@ -16,15 +16,18 @@ from kbench.cli.comparison_options import (
     parse_output,
     publish_comparison,
 )
-from kbench.cli.output import Output, json_option, markdown_option
+from kbench.cli.output import Output, json_option, markdown_option, note
 from kbench.cli.result_inputs import RESULTS_PATH, load, note_skipped
 from kbench.compare.change import KERNEL_TIME, WALL_TIME
-from kbench.compare.comparison import compare
+from kbench.compare.comparison import Comparison, compare
 from kbench.compare.gate import Gate
 from kbench.errors import BadInputError
+from kbench.export.duplicates import not_among
 from kbench.results.result import Result
+from kbench.units import counted
 
 _REMEDY = "add runs from fresh processes to both sides, or use `kbench ab`"
+_NOTHING_NEW = "the new side holds only runs of the base; measure it again"
 _MOST_METRICS_LISTED = 40
 
 
@@ -52,7 +55,11 @@ def command(**options: Any) -> None:
     on_damaged = None if settings.gate else note_skipped
     base, new = (load([path], keep_samples=False, on_damaged=on_damaged) for path in (settings.base, settings.new))
     _check_metrics(settings, new)
-    publish_comparison(compare(base, new, settings.metrics), settings.output, settings.gate, _REMEDY)
+    fresh = not_among(new, base) if settings.gate else new
+    if len(fresh) < len(new):
+        note(f"left out {counted(len(new) - len(fresh), 'result')} of {settings.new} that {settings.base} holds too")
+    comparison = compare(base, fresh, settings.metrics) if fresh else Comparison(gaps=[_NOTHING_NEW])
+    publish_comparison(comparison, settings.output, settings.gate, _REMEDY)
 
 
 def _parse(

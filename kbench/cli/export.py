@@ -6,9 +6,10 @@ from pathlib import Path
 import click
 
 from kbench.cli.output import STANDARD_OUTPUT, check_output_path, note, write_output
-from kbench.cli.result_inputs import benchmark_name_option, load, load_as_records, results_argument
+from kbench.cli.result_inputs import benchmark_name_option, load, load_as_records, note_skipped, results_argument
 from kbench.errors import BadInputError
 from kbench.export import pytest_benchmark, spreadsheet, v3
+from kbench.export.sources import name_failures
 from kbench.results.cases import named_apart
 
 
@@ -26,7 +27,9 @@ def command(paths: Sequence[Path], form: str, output: str, each_row: bool, bench
     if form == "csv":
         content = spreadsheet.encode(named_apart(load(paths, keep_samples=False)))
     elif form == "pytest-benchmark":
-        content = pytest_benchmark.encode(named_apart(load(paths)))
+        results = load(paths)
+        name_failures(results, note_skipped)
+        content = pytest_benchmark.encode(named_apart(results))
     else:
         content = v3.encode(load_as_records(paths, benchmark_name), each_row)
         if output.endswith(".jsonl"):

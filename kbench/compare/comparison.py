@@ -22,6 +22,7 @@ class Comparison:
     failures: list[str] = field(default_factory=list)  # a sentence for each of those
     gaps: list[str] = field(default_factory=list)  # evidence that is missing, and what would supply it
     warnings: list[str] = field(default_factory=list)
+    needs_base: bool = True  # False where the new side is the first baseline, or has been accepted as one
 
     def add_failure(self, label: str, what_happened: str) -> None:
         self.failed.append(label)

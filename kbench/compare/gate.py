@@ -30,6 +30,7 @@ class GateDecision:
     gone: list[str]
     gaps: list[str]
     uncertain: list[MetricChange]
+    has_compared: bool = True
 
     @property
     def outcome(self) -> Outcome:
@@ -54,15 +55,20 @@ class Gate:
         gaps = list(comparison.gaps)
         if comparison.only_in_base and not (comparison.changes or gaps):
             gaps.append("no case is on both sides, so nothing was compared; check the cases' names")
+        elif comparison.needs_base and not (comparison.changes or gaps):
+            gaps.append("the base has no sound run of any of these cases, so nothing was compared; measure a base")
         return GateDecision(
             failures=comparison.failures,
             slower=[change for change, outcome in outcomes if outcome is Outcome.FAILED],
             gone=[] if self.allows_missing else comparison.only_in_base,
             gaps=[] if self.allows_undecided else gaps,
             uncertain=[] if self.allows_undecided else uncertain,
+            has_compared=bool(comparison.changes),
         )
 
     def _outcomes(self, change: MetricChange) -> Iterator[tuple[MetricChange, Outcome]]:
+        if change.match.is_across_hardware:  # that is a gap already, and its ratio proves nothing
+            return
         if change.is_judged and better_sign(change.metric):
             yield change, self._outcome(change)
         # More Python round the same kernels may pass. Here the data leave open that the kernels lost work.

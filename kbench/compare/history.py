@@ -1,6 +1,7 @@
 """Each case over commits, and where its level changed."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -22,6 +23,7 @@ class Timeline:
 
     commits: list[str]  # those that were measured, oldest first; times, for runs outside a repository
     cases: Cases  # each case's runs, oldest commit first
+    has_chosen_start: bool = False
 
 
 @dataclass
@@ -64,7 +66,7 @@ def timeline_of(results: Sequence[Result], case: str = "", since: str | None = N
         for (key, runs), label in zip(cases.items(), short_labels(list(cases)), strict=True)
         if case in label or case in full_label(runs[0])
     }
-    return Timeline(commits, chosen)
+    return Timeline(commits, chosen, has_chosen_start=bool(since))
 
 
 def histories(timeline: Timeline, metrics: Collection[str] = ()) -> list[Series]:
@@ -99,6 +101,7 @@ def _ordered_commits(results: Sequence[Result], since: str | None) -> list[str]:
     if measured.keys().isdisjoint(ordered):
         head = resolve_commit("HEAD")
         ordered = sorted(measured, key=lambda commit: commit == head)  # a shallow clone still knows its last commit
+        ordered = _on_likely_branches(ordered, in_time_order)
     if since:
         commit = resolve_commit(since) or since
         starts = [place for place, other in enumerate(ordered) if other.startswith(commit)]
@@ -106,3 +109,11 @@ def _ordered_commits(results: Sequence[Result], since: str | None) -> list[str]:
             raise BadInputError(f"--since: {since} names {len(starts)} commits of this history, not one")
         ordered = ordered[starts[0] :]
     return [commit for commit in ordered if commit in measured]
+
+
+def _on_likely_branches(commits: list[str], results: Sequence[Result]) -> list[str]:
+    """With no history to ask, only the newest commit's branch and the main line, which has the most commits."""
+    branch_of = {commit_of(result): environment_of(result).git_branch for result in results}
+    main_line = [branch for branch, _ in Counter(filter(None, branch_of.values())).most_common(1)]
+    kept = {None, *main_line, *(branch_of[commit] for commit in commits[-1:])}
+    return [commit for commit in commits if branch_of[commit] in kept]

@@ -1,5 +1,6 @@
 """Compares a history's newest commit with each case's best level, so that no slowdown becomes the baseline."""
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -12,13 +13,15 @@ from kbench.compare.comparison import Comparison, compare_matches
 from kbench.compare.history import Timeline, commit_medians, commit_of, is_committed, runs_by_commit
 from kbench.compare.levels import LEAST_POINTS, Level, levels_of, noise_of
 from kbench.compare.matching import Match, match_cases
-from kbench.compare.verdict import Estimate, from_standard_error
-from kbench.git import resolve_commit
+from kbench.compare.verdict import USUAL_SPREAD, Estimate, from_standard_error
+from kbench.git import first_parents, resolve_commit
 from kbench.results.cases import Cases, environment_of
 from kbench.results.metrics import better_sign
 from kbench.results.result import Result
 
 _LONE_RUN_DOUBT = math.log(1.5)  # outside load can slow one run by this much
+_LONE_BEST_GAPS = 5  # times the usual difference between neighbouring commits
+_RUNS_THAT_AGREE = 3
 
 
 def compare_newest(timeline: Timeline, results: Sequence[Result], metrics: Collection[str] = ()) -> Comparison:
@@ -26,22 +29,41 @@ def compare_newest(timeline: Timeline, results: Sequence[Result], metrics: Colle
 
     `results` are all that were read, with those that the timeline left out.
     """
-    newest, previous = timeline.commits[-1:], timeline.commits[-2:-1]
+    newest, previous = timeline.commits[-1:], _previous_commits(timeline.commits)
     base: Cases = {}
     new: Cases = {}
     for key, runs in timeline.cases.items():
         if latest := [run for run in runs if commit_of(run) in newest]:
             new[key] = latest
         earlier = runs[: len(runs) - len(latest)]
-        if earlier and (latest or commit_of(earlier[-1]) in previous):
+        if earlier and (latest or any(commit_of(run) in previous for run in earlier)):
             base[key] = earlier
+    base = _less_other_machines(base, new, previous)
     comparison = compare_matches(match_cases(base, new), metrics, _change_from_best)
+    is_first_ever = all(is_committed(result) and commit_of(result) in newest for result in results)
+    comparison.needs_base = not (is_first_ever or (timeline.has_chosen_start and len(timeline.commits) == 1))
     comparison.gaps += _unmeasured_work(newest, results)
     if not new:
         comparison.gaps.append("no case has a result at the newest commit; check --case and --since")
     elif metrics and not any(metrics_to_judge(runs, [], metrics) for runs in new.values()):
         comparison.gaps.append(f"no case has {' or '.join(metrics)} at the newest commit; check --metric")
     return comparison
+
+
+def _previous_commits(commits: Sequence[str]) -> set[str]:
+    """The commit measured before the newest and, after a merge, the last one measured on the line merged into."""
+    earlier = set(commits[:-1])
+    on_first_parents = (commit for commit in first_parents(commits[-1]) if commit in earlier) if earlier else ()
+    return {*commits[-2:-1], *itertools.islice(on_first_parents, 1)}
+
+
+def _less_other_machines(base: Cases, new: Cases, previous: Collection[str]) -> Cases:
+    """In a mixed pool each commit meets one machine. A case with a history on this one is not gone from the last."""
+    machines_before = {key.hardware for key, runs in base.items() if any(commit_of(run) in previous for run in runs)}
+    if not machines_before.isdisjoint(key.hardware for key in new):
+        return base
+    followed = {key._replace(hardware="") for key in new if key in base}
+    return {key: runs for key, runs in base.items() if key in new or key._replace(hardware="") not in followed}
 
 
 def _unmeasured_work(newest: Sequence[str], results: Sequence[Result]) -> list[str]:
@@ -66,9 +88,12 @@ def _change_from_best(match: Match, metric: str, false_alarm_rate: float) -> Met
     sign = better_sign(metric)
     levels = levels_of(logs)
     best = max((level for level in levels if level.start < len(logs) - 1), key=lambda level: sign * level.value)
+    lone_best = _lone_best(logs, runs, sign, best)
+    if lone_best is not None:
+        best = Level(lone_best, lone_best + 1, float(logs[lone_best]))
     base_runs = runs[best.start : min(best.end, len(logs) - 1)]
     narrowed = replace(match, base=[run for own in base_runs for run in own])
-    if len(logs) < LEAST_POINTS:
+    if len(logs) < LEAST_POINTS or lone_best is not None:
         change = unpaired_change(narrowed, metric, false_alarm_rate)
     else:
         newest_weight = len(match.new) / fmean(map(len, runs[:-1]))
@@ -82,6 +107,17 @@ def _change_from_best(match: Match, metric: str, false_alarm_rate: float) -> Met
     if change.verdict == "slower" and not is_repeated:
         return replace(change, estimate=replace(change.estimate, doubt=_LONE_RUN_DOUBT))
     return change
+
+
+def _lone_best(logs: np.ndarray, runs: Sequence[Sequence[Result]], sign: int, best: Level) -> int | None:
+    """A commit far better than the best level, which has too few neighbours like it to be a level itself.
+
+    It is no mere spike if several runs agree on it, or if the history starts with it.
+    """
+    least_lead = max(2 * USUAL_SPREAD, _LONE_BEST_GAPS * float(np.median(np.abs(np.diff(logs)))))
+    candidates = [place for place in range(len(logs) - 1) if place == 0 or len(runs[place]) >= _RUNS_THAT_AGREE]
+    place = max(candidates, key=lambda place: sign * logs[place])
+    return place if sign * (logs[place] - best.value) > least_lead else None
 
 
 def _against_level(

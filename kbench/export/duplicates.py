@@ -24,6 +24,16 @@ def without_duplicates(files: Sequence[Sequence[Result]]) -> list[Result]:
     return [result for _, result in numbered if id(result) not in dropped]
 
 
+def not_among(results: Sequence[Result], others: Sequence[Result]) -> list[Result]:
+    """The results that are not the very runs of `others`, as they are in a copied folder."""
+
+    def identity(result: Result) -> tuple[object, ...]:
+        return environment_of(result).process, environment_of(result).time, *_fingerprint(result)
+
+    known = {identity(other) for other in others if environment_of(other).process}
+    return [result for result in results if identity(result) not in known]
+
+
 def _fingerprint(result: Result) -> tuple[object, ...]:
     """The fields that every format keeps. Times are rounded, since a change of unit alters the last digits."""
     key, metrics = plain_key(result), result.metrics

@@ -11,7 +11,7 @@ import msgspec
 from kbench.errors import BadInputError
 from kbench.export import pytest_benchmark, v3
 from kbench.export.duplicates import without_duplicates
-from kbench.results.cases import named_apart
+from kbench.results.cases import full_label, named_apart
 from kbench.results.files import decode_results
 from kbench.results.result import Result
 from kbench.units import bytes_text
@@ -41,6 +41,13 @@ def load_results(paths: Iterable[Path], skip: Skip = None, keep_samples: bool = 
     return without_duplicates(_load(paths, skip, decode))
 
 
+def name_failures(results: Iterable[Result], skip: Skip) -> None:
+    """Other tools' formats hold figures alone, so a case that failed is left out of them."""
+    for label in dict.fromkeys(full_label(result) for result in results if result.error):
+        if skip:
+            skip(f"{label} failed to run, and this format cannot hold a failure")
+
+
 def load_records(paths: Iterable[Path], skip: Skip, benchmark_name: str, origin: Mapping[str, Any]) -> list[Any]:
     """As v3 records. Those that are in that format already pass through untouched, as raw JSON."""
 
@@ -52,6 +59,7 @@ def load_records(paths: Iterable[Path], skip: Skip, benchmark_name: str, origin:
 
     files = _load(paths, skip, decode)
     results = without_duplicates([[item for item in items if isinstance(item, Result)] for items in files])
+    name_failures(results, skip)
     raw = [item for items in files for item in items if not isinstance(item, Result)]
     return v3.records(named_apart(results), benchmark_name, origin) + raw
 

@@ -22,6 +22,8 @@ def gate_reasons(decision: GateDecision, remedy: str, option_prefix: str = "--")
 def gate_lines(gate: Gate, decision: GateDecision, remedy: str, option_prefix: str = "--") -> list[str]:
     """One line, or a heading and a line for each reason."""
     if decision.outcome is Outcome.PASSED:
+        if not decision.has_compared:
+            return ["the gate passed with nothing to compare"]
         if gate.allows_undecided:
             return [f"the gate passed: no case was shown to be over {100 * gate.limit:g}% slower"]
         return [f"the gate passed: a slowdown of {100 * (gate.limit + gate.detect):g}% is ruled out in every case"]

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 
 import kbench
 from kbench.cli import main
+from kbench.git import git
 from kbench.results.environment import Environment
 from kbench.results.method import Method
 from kbench.results.result import Kernel, Result
@@ -267,3 +269,82 @@ def test_no_damage_lets_a_doubled_time_pass(repository, capfd, command):
             main(arguments=line.split())
         assert stop.value.code != 0, (seed, capfd.readouterr())
         capfd.readouterr()
+
+
+@pytest.mark.parametrize("levels_us", [[100, *[200] * 5], [100, *[200] * 12], [100, 130, 170, 220, *[300] * 5]])
+def test_a_lasting_slowdown_after_the_first_commit_never_becomes_the_baseline(cli, levels_us):
+    history(*[[timed((time_us, time_us))] for time_us in levels_us])
+    slowdown_pct = int(re.search(r"is (\d+)\.\d% slower", cli("history --check", status=1).err)[1])
+    assert slowdown_pct == pytest.approx(levels_us[-1] - 100, abs=2)
+
+
+def test_a_speedup_that_several_runs_confirm_must_last_but_one_fast_run_need_not(cli):
+    history(*[[timed(USUAL)]] * 6, [timed((50, 51))], *[[timed(USUAL)]] * 2)
+    cli("history --check")
+    for number in (20, 21):
+        write_run(".kbench", number, [timed((50, 51))], commit="06" * 20)
+    write_run(".kbench", 22, [timed(USUAL)], commit="08" * 20)
+    cli("history --check", status=1)
+
+
+def test_a_gate_that_compared_nothing_is_undecided(cli):
+    history([timed(USUAL)])
+    assert "nothing to compare" in cli("history --check").out  # every case is new
+    dirty = timed(USUAL)
+    dirty.environment.git_dirty = True
+    write_run(".kbench", 0, [dirty], commit="00" * 20)
+    write_run(".kbench", 1, [timed((200, 202))], commit="01" * 20)
+    assert "nothing was compared" in cli("history --check", status=3).err
+    assert "nothing to compare" in cli("history --check --since", "01" * 20).out
+    sides([timed((None, None), error="crashed")], [timed(USUAL)])
+    assert "nothing was compared" in cli(GATE, status=3).err
+
+
+def test_runs_of_the_base_are_no_new_measurement(cli):
+    sides([timed(USUAL), timed(USUAL, "b")], [], runs=3)
+    shutil.copytree("base", "new", dirs_exist_ok=True)
+    assert "only runs of the base" in cli(GATE, status=3).err
+    write_run("new", 9, [timed(USUAL)])
+    assert "b is gone" in cli(GATE, status=1).err
+
+
+@pytest.mark.parametrize("form", ["oss-v3", "pytest-benchmark"])
+def test_an_export_names_the_failures_that_it_cannot_hold(cli, form):
+    write_run("new", 0, [timed(USUAL), timed((None, None), "c", error="crashed")])
+    assert "c failed to run" in cli(f"export new --format {form}").err
+
+
+def test_a_slower_machine_proves_no_slowdown(cli):
+    sides([timed(USUAL)], [timed((200, 204), device="Other")])
+    assert "different hardware" in cli(GATE, status=3).err
+
+
+@pytest.mark.parametrize(("newest_us", "status"), [(150, 0), (300, 1)])
+def test_in_a_mixed_pool_a_case_is_judged_on_the_newest_commits_machine(cli, newest_us, status):
+    fast, slow = [timed(USUAL)], [timed((150, 150), device="Other")]
+    history(*[slow, fast] * 4, [timed((newest_us, newest_us), device="Other")])
+    cli("history --check", status=status)
+
+
+def test_a_merge_must_keep_the_cases_of_its_first_parent(cli, repository):
+    both = [timed(USUAL), timed(USUAL, "c")]
+    start = repository.commit({"file": "start"})
+    write_run(".kbench", 0, both[:1], start)
+    main_line = repository.commit({"main": "adds c"})
+    write_run(".kbench", 1, both, main_line)
+    git("checkout", "--quiet", start)
+    feature = repository.commit({"feature": "lacks c"})
+    write_run(".kbench", 2, both[:1], feature)
+    git("checkout", "--quiet", main_line)
+    git("-c", "user.name=test", "-c", "user.email=test@example.com", "merge", "--quiet", "--no-edit", feature)
+    write_run(".kbench", 3, both[:1], git("rev-parse", "HEAD"))
+    assert "c is gone" in cli("history --check", status=1).err
+
+
+def test_without_the_history_an_unmerged_branch_is_left_out(cli):
+    def on(branch, result):
+        return replace(result, environment=replace(result.environment, git_branch=branch))
+
+    main_line, feature = [on("main", timed(USUAL))], [on("feature", timed((50, 51))), on("feature", timed(USUAL, "c"))]
+    history(*[main_line] * 6, *[feature] * 2, main_line)
+    cli("history --check")
