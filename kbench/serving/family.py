@@ -33,6 +33,7 @@ from kbench.timing.devices.device import Device
 from kbench.timing.first_call import first_call
 from kbench.timing.settings import Settings
 from kbench.timing.tracing import Timed
+from kbench.timing.tuning import without_tuning
 from kbench.torch_private import map_tensors, recording_compiled_kernels, tensors_in
 from kbench.units import counted, significant, time_text
 
@@ -76,6 +77,7 @@ class _UnderLoad(Lineup):
                 predict, self._start_up_ms["compile_ms"] = _compiled(self._model, self._device, for_trace)
         return {"fn": predict, "inputs": pool}
 
+    @without_tuning()
     def measure(self, cases: Sequence[Case]) -> Sequence[Timed]:
         [case], load = cases, self._load
         assert load.num_workers

@@ -15,6 +15,7 @@ from kbench.serving.endpoint import Endpoint
 from kbench.serving.routes import create_app
 from kbench.timing.devices.choose import open_device
 from kbench.timing.state import settle_allocator
+from kbench.timing.tuning import without_tuning
 
 _BACKLOG = 2048
 _SHUTDOWN_GRACE_S = 5
@@ -34,7 +35,8 @@ def serve(
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         say("\n".join([f"serving on {address}", *(f"  {address}/v2/models/{e.name}" for e in endpoints)]))
         try:
-            server.run([listener])
+            with without_tuning():  # a new batch size must not stall a request
+                server.run([listener])
         finally:
             gc.unfreeze()  # or nanobind reports whatever is frozen as a leak when Python exits
 

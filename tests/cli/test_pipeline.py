@@ -1,11 +1,14 @@
 import csv
+import itertools
 import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from kbench.timing.tuning import is_tuning_held_off
 from kbench.trace.survey import survey
 from tests.conftest import ROOT
 
@@ -132,3 +135,10 @@ def test_a_full_disk_does_not_cost_the_figures(cli):
     output = cli("pipeline mlp --num-iters 3 --warmup-ms 0 --trace-url /dev/full --output-file log.csv", status=1)
     assert ("latency" in output.out, "perfetto" in output.out, "No space" in output.err) == (True, False, True)
     assert len(Path("log.csv").read_text().splitlines()) == 2
+
+
+def test_a_kernel_may_tune_itself_in_the_first_call_and_in_no_request(cli, monkeypatch):
+    held_off, relu = [], torch.nn.ReLU.forward
+    monkeypatch.setattr(torch.nn.ReLU, "forward", lambda *given: held_off.append(is_tuning_held_off()) or relu(*given))
+    cli("pipeline mlp --device cpu --num-iters 2 --batch-size 1")
+    assert [state for state, _ in itertools.groupby(held_off)] == [False, True]
