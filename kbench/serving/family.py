@@ -77,7 +77,6 @@ class _UnderLoad(Lineup):
                 predict, self._start_up_ms["compile_ms"] = _compiled(self._model, self._device, for_trace)
         return {"fn": predict, "inputs": pool}
 
-    @without_tuning()
     def measure(self, cases: Sequence[Case]) -> Sequence[Timed]:
         [case], load = cases, self._load
         assert load.num_workers
@@ -85,6 +84,7 @@ class _UnderLoad(Lineup):
             pipeline = stack.enter_context(contextlib.closing(Pipeline(case.fn, self._device, load.num_workers)))
             start_unix_ns = time.time_ns()
             outputs_alone = self._warm_up(pipeline, case.inputs, stack)
+            stack.enter_context(without_tuning())
             warmup_unix_ns = start_unix_ns, time.time_ns()
             with sampling_utilisation(self._device) as readings:
                 traffic = _send(pipeline, case.inputs, load, load.num_iters)

@@ -137,7 +137,7 @@ def test_a_full_disk_does_not_cost_the_figures(cli):
     assert len(Path("log.csv").read_text().splitlines()) == 2
 
 
-def test_a_kernel_may_tune_itself_in_the_first_call_and_in_no_request(cli, monkeypatch):
+def test_a_kernel_may_tune_itself_in_the_warmup_and_in_no_timed_request(cli, monkeypatch):
     held_off, relu = [], torch.nn.ReLU.forward
     monkeypatch.setattr(torch.nn.ReLU, "forward", lambda *given: held_off.append(is_tuning_held_off()) or relu(*given))
     cli("pipeline mlp --device cpu --num-iters 2 --batch-size 1")
