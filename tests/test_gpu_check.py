@@ -33,6 +33,13 @@ def test_the_check_goes_on_and_keeps_speed_apart(check, tmp_path, kind, code, sh
     assert [(entry["verdict"], entry["figures"]) for entry in summary] == [(verdict, None), ("ok", [7])]
 
 
+def test_a_file_whose_tests_all_skip_is_not_called_ok(check, tmp_path):
+    (tmp_path / "test_a.py").write_text("import pytest\ndef test_a():\n    pytest.skip('no GPU')")
+    step = check.Step("a", "correctness", ["-m", "pytest", tmp_path / "test_a.py"])
+    entry, _ = check.run_step(step, check.environment_with(tmp_path, tmp_path), check.time.monotonic() + 100)
+    assert entry["verdict"] == "skipped"
+
+
 def test_new_test_files_and_speed_scripts_are_taken_in(check, tmp_path, monkeypatch):
     marked = "pytestmark = pytest.mark" + ".gpu"  # in two pieces, or this file would be taken in
     for name, text in {"tests/ops/test_a.py": marked, "tests/test_b.py": "", "bench/peers/gpu_speed_c.py": ""}.items():

@@ -41,8 +41,10 @@ class Step:
 
 def stages(device, scratch, out):
     """Each stage's steps, which run at the same time, and the share of the time limit by which they must end."""
-    doctor = ["-m", "kbench", "doctor", "--device", device, "--commands", "--json", out / "doctor.json"]
-    yield [Step("doctor", CORRECTNESS, doctor)], 0.25
+    doctor = ["-m", "kbench", "doctor", "--device", device, "--json", out / "doctor.json"]
+    # The timer's figures are written first, so that a command that hangs cannot take them with it.
+    yield [Step("doctor's timer", CORRECTNESS, [*doctor, "--no-commands"])], 0.25
+    yield [Step("doctor", CORRECTNESS, [*doctor, "--commands"])], 0.25
     builds = script_step(ROOT / "bench/peers/gpu_builds.py", ["sm_90"], scratch)
     tests = list(test_steps())
     untimed = [step for step in tests if step.name.startswith(UNTIMED_TESTS)]
@@ -54,7 +56,8 @@ def stages(device, scratch, out):
 
 def test_steps():
     """A process for each file, since a fault on the GPU fails everything after it in the same process."""
-    for path in sorted(ROOT.glob("tests/**/test_*.py")):
+    timer_first = sorted(ROOT.glob("tests/**/test_*.py"), key=lambda path: (path.parent.name != "timing", path))
+    for path in timer_first:
         if "mark.gpu" in path.read_text():
             name = str(path.relative_to(ROOT))
             yield Step(name, CORRECTNESS, ["-m", "pytest", "-v", "-ra", "--tb=short", "-m", "gpu", name])
@@ -89,7 +92,7 @@ def run_step(step, environment, deadline_s):
         status, output = run_python(step.arguments, environment, deadline_s - start_s)
     if status == MISSED_TARGET and step.kind == SPEED:
         verdict = "missed"
-    elif status == NO_TESTS and "pytest" in step.arguments:
+    elif "pytest" in step.arguments and (status == NO_TESTS or (status == 0 and " passed" not in output)):
         verdict = "skipped"
     else:
         verdict = {0: "ok", None: "out of time"}.get(status, "FAILED")

@@ -2,6 +2,7 @@ import base64
 import contextlib
 import io
 import json
+import os
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -433,6 +434,7 @@ def test_timers_and_readiness_on_an_asynchronous_device(tmp_path, monkeypatch):
         assert [call(f"/v2/health/{check}").status for check in ("live", "ready")] == [200, 503]
 
 
+@pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="needs the model hub")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_real_hugging_face_models(tmp_path, device):
     text_model, image_model = "distilbert/distilgpt2", "microsoft/resnet-50"
