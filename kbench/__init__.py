@@ -12,7 +12,10 @@ from kbench.imports import lazy_attributes
 
 if TYPE_CHECKING:
     from kbench import embeddings
+    from kbench.families.family import Declined
     from kbench.families.functions import measure, measure_all
+    from kbench.families.problem import Problem
+    from kbench.ops.benchmark import benchmark
     from kbench.report.printable import PrintableResult as Result
     from kbench.report.printable import read_results
     from kbench.results.files import write_results
@@ -20,8 +23,11 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "BadInputError",
+    "Declined",
     "KbenchError",
+    "Problem",
     "Result",
+    "benchmark",
     "embeddings",
     "measure",
     "measure_all",
@@ -31,7 +37,10 @@ __all__ = [
 
 __getattr__ = lazy_attributes(
     __name__,
+    Declined="families.family",
+    Problem="families.problem",
     Result="report.printable:PrintableResult",
+    benchmark="ops.benchmark",
     embeddings="embeddings",
     measure="families.functions",
     measure_all="families.functions",

@@ -1,5 +1,6 @@
 """Imports made at run time: kbench's own heavy modules, extras, and users' code."""
 
+import ast
 import importlib
 import importlib.util
 import sys
@@ -39,14 +40,18 @@ def load_callable(reference: str) -> Callable[..., Any]:
     location, _, name = reference.rpartition(":")
     if not location or not name:
         raise BadInputError(f"{reference!r} is not of the form package.module:function or file.py:function")
-    try:
-        module = _import_file(Path(location)) if location.endswith(".py") else _import_module(location)
-    except Exception as error:
-        raise BadInputError(f"cannot import {location}: {describe(error)}") from error
-    function = getattr(module, name, None)
+    function = getattr(load_module(location), name, None)
     if not callable(function):
         raise BadInputError(f"{location} has no function {name!r}")
     return function
+
+
+def load_module(location: str, edit: Callable[[ast.Module], None] | None = None) -> ModuleType:
+    """A user's file.py or package.module. `edit` changes a file's syntax tree before it runs."""
+    try:
+        return _import_file(Path(location), edit) if location.endswith(".py") else _import_module(location)
+    except Exception as error:
+        raise BadInputError(f"cannot import {location}: {describe(error)}") from error
 
 
 def _import_module(name: str) -> ModuleType:
@@ -54,14 +59,22 @@ def _import_module(name: str) -> ModuleType:
     return importlib.import_module(name)
 
 
-def _import_file(path: Path) -> ModuleType:
+def _import_file(path: Path, edit: Callable[[ast.Module], None] | None) -> ModuleType:
     path = path.resolve(strict=True)
     _search_first(path.parent)  # as `python file.py` does, so that it finds its neighbours
     # The prefix keeps a file called, say, random.py from replacing the module of that name.
-    spec = importlib.util.spec_from_file_location(f"kbench_user_{path.stem}", path)
+    name = f"kbench_user_{path.stem.replace('.', '_')}"
+    while name in sys.modules and sys.modules[name].__file__ != str(path):  # a namesake from another folder
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    if edit:
+        tree = ast.parse(path.read_bytes(), path)
+        edit(tree)
+        exec(compile(ast.fix_missing_locations(tree), path, "exec"), vars(module))
+    else:
+        spec.loader.exec_module(module)
     return module
 
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import gc
+import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -79,6 +80,29 @@ def c_interface() -> ctypes.CDLL:
 def leaves_of(nested: Any) -> list[Any]:
     """What `nested` holds in its tuples, lists, dicts and model outputs."""
     return _pytree.tree_leaves(nested)
+
+
+def map_leaves(function: Callable[[Any], Any], nested: Any) -> Any:
+    return _pytree.tree_map(function, nested)
+
+
+def active_mode_count() -> int:
+    """How many modes, which see or replace every operator, are in force on this thread."""
+    return torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
+
+
+def end_modes_above(count: int) -> None:
+    while active_mode_count() > count:
+        if torch._C._len_torch_dispatch_stack():
+            torch._C._pop_torch_dispatch_stack(None)
+        else:
+            torch._C._pop_torch_function_stack()
+
+
+def forget_compiled_code() -> None:
+    """Past a few shapes of one function, torch.compile turns to general kernels, and then silently to eager."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
 
 
 def tensors_in(nested: Any) -> list[torch.Tensor]:

@@ -10,7 +10,7 @@ from kbench.cli.root import CONTEXT_SETTINGS, root
 from kbench.errors import BadInputError
 from kbench.runs.sweep_file import CheckedLine
 
-MEASURING_COMMANDS = ("embeddings", "model", "pipeline", "llm")
+MEASURING_COMMANDS = ("ops", "embeddings", "model", "pipeline", "llm")
 _SWEEPS_OWN = ("json_path", "markdown")
 
 

@@ -19,11 +19,12 @@ device_option = click.option("--device", help="cpu, cuda or cuda:N.  [default: t
 threads_option = click.option("--threads", type=click.IntRange(1, MAX_THREADS), default=1, help="CPU threads.")
 
 
-def timing_options(budget_ms: float = Settings.budget_ms) -> Decorator:
+def timing_options(budget_ms: float = Settings.budget_ms, warmup_ms: float | None = None) -> Decorator:
+    usual_warmup = warmup_ms or "100, then until steady"
     return option_group(
         device_option,
         threads_option,
-        click.option("--warmup-ms", type=Finite(min=0), help="Warm up this long.  [default: 100, then until steady]"),
+        click.option("--warmup-ms", type=Finite(min=0), help=f"Warm up this long.  [default: {usual_warmup}]"),
         click.option("--warmup-runs", type=click.IntRange(0, MAX_ITERS), help="Warm up by calls; --warmup-ms wins."),
         click.option("--iters", type=click.IntRange(1, MAX_ITERS), help="Calls to time.  [default: until within 1%]"),
         click.option("--budget-ms", type=Finite(min=0), default=budget_ms, help="Time to spend on getting within 1%."),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kbench.results.environment import Environment
-from kbench.results.result import Notice, Params
+from kbench.results.result import Notice, Params, Result
 from kbench.timing.case import Case
 from kbench.timing.session import Measured, run_cases
 from kbench.timing.settings import Settings
@@ -15,6 +15,10 @@ from kbench.timing.tracing import Timed
 
 class CandidateError(Exception):
     """A candidate is wrong or cannot run. Its row gets this message and no time, and the others are still timed."""
+
+
+class Declined(Exception):
+    """A candidate raises this for a shape or type that it does not support. That is no failure."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,3 +60,6 @@ class Family(ABC):
     @abstractmethod
     def lineups(self) -> Iterable[Lineup]:
         """One for each point of the family's axes. A generator keeps only one point's tensors in memory at a time."""
+
+    def lineup_done(self, results: Sequence[Result]) -> None:  # noqa: B027
+        """Hears of each lineup's results before the next one starts."""

@@ -1,18 +1,24 @@
 """`kbench.measure` and `kbench.measure_all`: the family of plain Python functions."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import msgspec
 
 from kbench.errors import BadInputError
+from kbench.families.check.steps import ForwardStep
+from kbench.families.check.variants import rescaled_in_turn
+from kbench.families.checked import CheckedLineup
 from kbench.families.family import Candidate, Family, Lineup
+from kbench.families.problem import Problem
 from kbench.families.run import run_family
+from kbench.families.unchecked import UncheckedLineup
 from kbench.report.printable import PrintableResult, Results
 from kbench.results.result import Params
 from kbench.results.store import hand_to_collector
-from kbench.timing.case import Arguments
+from kbench.timing.case import Arguments, Case
 from kbench.timing.settings import Settings
 
 
@@ -26,6 +32,9 @@ def measure_all(
     functions: Mapping[str, Callable[..., Any]],
     *,
     inputs: Iterable[Arguments] | None = None,
+    reference: str | None = None,
+    tolerance: float | None = None,
+    vary_inputs: bool = True,
     setup: Callable[[], object] | None = None,
     bytes: float | None = None,
     flops: float | None = None,
@@ -35,6 +44,8 @@ def measure_all(
     """Measure several functions in turns, so that drift affects them alike.
 
     inputs:  argument tuples; the calls cycle through them
+    reference:  the name of the function that the others are checked against, and that speedups are over
+    tolerance, vary_inputs:  for that check, as in `Problem`
     setup:   runs before each call, untimed
     bytes, flops:  moved and done by one call; they give bandwidth and FLOP/s
     params:  what identifies the case beside its name, for comparisons
@@ -43,10 +54,53 @@ def measure_all(
     """
     if not functions or not isinstance(functions, Mapping):
         raise BadInputError('measure_all needs functions by name, such as {"old": f, "new": g}')
-    shared = {"inputs": [()] if inputs is None else list(inputs), "setup": setup, "bytes": bytes, "flops": flops}
-    results = run_family(_Functions(settings_from(settings), functions, plain_params(params), shared))
-    hand_to_collector(results)
+    timing, case_params = settings_from(settings), plain_params(params)
+    shared: dict[str, Any] = {"inputs": [()] if inputs is None else list(inputs), "setup": setup}
+    shared |= {"bytes": bytes, "flops": flops}
+    if reference is None:
+        if tolerance is not None or not vary_inputs:
+            raise BadInputError("tolerance and vary_inputs belong to the check, so they need reference=NAME")
+        results = run_family(_Functions(timing, functions, case_params, shared))
+    else:
+        check = {"tolerance": tolerance, "vary_inputs": vary_inputs}
+        in_any_order = run_family(_CheckedFunctions(timing, functions, reference, case_params, shared, check))
+        by_name = {result.name: result for result in in_any_order}
+        results = [by_name[str(name)] for name in functions]
+    hand_to_collector([result for result in results if not result.is_declined])
     return Results(zip(functions, map(PrintableResult.of, results), strict=True))
+
+
+class _CheckedFunctions(Family):
+    def __init__(
+        self,
+        settings: Settings,
+        functions: Mapping[str, Callable[..., Any]],
+        reference: str,
+        params: Params,
+        shared: dict[str, Any],
+        check: dict[str, Any],
+    ) -> None:
+        super().__init__(settings)
+        if reference not in functions:
+            raise BadInputError(f"reference={reference!r} is none of the functions: {', '.join(map(str, functions))}")
+        for name, fn in functions.items():
+            Case(name=str(name), fn=fn, **shared)  # refuses what a plain measurement would
+        self._params, self._reference, self._given, self._setup = params, reference, shared["inputs"], shared["setup"]
+        self._problem = Problem(
+            inputs=rescaled_in_turn(self._given, check["vary_inputs"]),
+            reference=functions[reference],
+            candidates={str(name): fn for name, fn in functions.items() if name != reference},
+            bytes=shared["bytes"],
+            flops=shared["flops"],
+            **check,
+        )
+
+    def lineups(self) -> list[Lineup]:
+        def identify(candidate: str | None) -> tuple[str, Params]:
+            return candidate or str(self._reference), dict(self._params)
+
+        step_of = functools.partial(ForwardStep, setup=self._setup)
+        return [CheckedLineup(self._problem, self.settings, identify, step_of, slot_count=len(self._given))]
 
 
 class _Functions(Family):
@@ -60,15 +114,14 @@ class _Functions(Family):
         ]
 
     def lineups(self) -> list[Lineup]:
-        return [Lineup(self._candidates, self.settings)]
+        return [UncheckedLineup(self._candidates, self.settings)]
 
 
 def settings_from(options: Mapping[str, Any]) -> Settings:
     known = [field.name for field in dataclasses.fields(Settings) if field.name != "names_flags"]
     if unknown := sorted(options.keys() - known):
-        raise BadInputError(
-            f"measure has no option {unknown[0]!r}; it has inputs, setup, bytes, flops, params, {', '.join(known)}"
-        )
+        options_text = ", ".join(["inputs", "reference", "setup", "bytes", "flops", "params", *known])
+        raise BadInputError(f"measure has no option {unknown[0]!r}; it has {options_text}")
     return Settings(**options)
 
 

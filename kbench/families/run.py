@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Generator
 
-from kbench.families.family import CandidateError, Family, Lineup
-from kbench.results.result import Notice, Result
+from kbench.families.family import CandidateError, Declined, Family, Lineup
+from kbench.results.result import DECLINED, Notice, Result
 from kbench.timing.case import Case
 from kbench.timing.state import preserved_state, settle_allocator
-from kbench.timing.tracing import Timed, export_trace
+from kbench.timing.tracing import NOT_RUN, Timed, export_trace
 
 
 def run_family(family: Family) -> list[Result]:
@@ -21,8 +21,10 @@ def run_family(family: Family) -> list[Result]:
             cleanup.callback(lineups.close)
         for lineup in lineups:
             timed, failures = _run_lineup(lineup)
-            results += [entry.result for entry in timed] + failures
-            traced += timed
+            own_results = [entry.result for entry in timed] + failures
+            family.lineup_done(own_results)
+            results += own_results
+            traced += [entry for entry in timed if entry.warmup_unix_ns != NOT_RUN]
             del lineup  # frees its tensors before the next ones are made
     if family.settings.trace is not None:
         export_trace(family.settings.trace, traced)
@@ -37,6 +39,9 @@ def _run_lineup(lineup: Lineup) -> tuple[list[Timed], list[Result]]:
         name, params, description = candidate.name, candidate.params, candidate.description
         try:
             cases.append(Case(name=name, params=params, description=description, **candidate.build()))
+        except Declined as reason:
+            declined = [Notice(DECLINED, str(reason) or "it does not support this case")]
+            failures.append(Result(name=name, params=params, warnings=declined, environment=lineup.environment))
         except CandidateError as error:
             if candidate.if_left_out and cases:
                 notices.append(candidate.if_left_out(str(error)))

@@ -18,7 +18,7 @@ _TWO_DIGITS_FROM_PCT = 5
 
 def render(results: Sequence[Result], markdown: bool = False) -> str:
     """What was measured and how, then a row a result."""
-    heading_lines = [line for line in (_title(results), _conditions(results)) if line]
+    heading_lines = [line for line in (_title(results), conditions_line(results)) if line]
     heading = paragraph((plain(line, markdown) for line in heading_lines), markdown)
     is_timing = all("wall_time_us" in result.metrics or not result.metrics for result in results)
     body = _timing_table(results, markdown) if is_timing else _metric_table(results, markdown)
@@ -75,7 +75,7 @@ def _title(results: Sequence[Result]) -> str:
     return f"{first.name}  {details}" if details else ""
 
 
-def _conditions(results: Sequence[Result]) -> str:
+def conditions_line(results: Sequence[Result]) -> str:
     measured = [result for result in results if not result.error]
     parts = list(dict.fromkeys(_device(r.environment) for r in measured if r.environment and r.environment.device_name))
     if warmups := _span(result.metrics.get("warmup_ms") for result in measured):
@@ -103,30 +103,48 @@ def _timing_table(results: Sequence[Result], markdown: bool) -> str:
     heading, labels = row_labels(results)
     rows = []
     for label, result, speedup in zip(labels, results, _speedups(results), strict=True):
-        row = {heading: label, label_of("kernel_time_us"): _kernel_time_cell(result)}
-        row["p99"] = _cell(result, "kernel_time_p99_us")
-        row |= {label_of(name): _cell(result, name) for name in _TIMING_COLUMNS}
-        rows.append(row | {"speedup": f"{speedup:.2f}x" if speedup else ""})
+        row = {heading: label, label_of("kernel_time_us"): kernel_time_cell(result)}
+        row["p99"] = metric_cell(result, "kernel_time_p99_us")
+        row |= {label_of(name): metric_cell(result, name) for name in _TIMING_COLUMNS}
+        rows.append(row | {"error": error_cell(result), "speedup": f"{speedup:.2f}x" if speedup else ""})
     return table(rows, markdown)
 
 
 def _speedups(results: Sequence[Result]) -> list[float | None]:
-    """Over the slowest row. Kernel time is never set against wall time, or against a fallback's time."""
-    times_us = [
-        result.time_us if result.time_metric == "kernel_time_us" and not result.is_handicapped else None
-        for result in results
-    ]
-    known_us = [time_us for time_us in times_us if time_us]
-    return [max(known_us) / time_us if time_us and len(known_us) > 1 else None for time_us in times_us]
+    """Over the reference if there is one, and otherwise over the slowest row that does the same job."""
+    if any(result.method.timed_outputs_checked is not None for result in results):
+        return [result.metrics.get("speedup") for result in results]
+    return [_speedup_over_slowest(result, results) for result in results]
 
 
-def _cell(result: Result, name: str) -> str:
+def _speedup_over_slowest(own: Result, results: Sequence[Result]) -> float | None:
+    rivals_us = [time_us for other in results if _job(other) == _job(own) and (time_us := _rated_us(other))]
+    own_us = _rated_us(own)
+    return max(rivals_us) / own_us if own_us and len(rivals_us) > 1 else None
+
+
+def _rated_us(result: Result) -> float | None:
+    """Kernel time is never set against wall time, or against a fallback's time."""
+    return result.time_us if result.time_metric == "kernel_time_us" and not result.is_handicapped else None
+
+
+def _job(result: Result) -> tuple[Params, int | None]:
+    params = {key: value for key, value in result.params.items() if key not in ("backend", "candidate")}
+    return params, result.method.output_group
+
+
+def error_cell(result: Result) -> str:
+    error = result.metrics.get("relative_error")
+    return "" if error is None else f"{error:.1e}" if error else "0"
+
+
+def metric_cell(result: Result, name: str) -> str:
     return metric_text(name, result.metrics[name]) if name in result.metrics else ""
 
 
-def _kernel_time_cell(result: Result) -> str:
+def kernel_time_cell(result: Result) -> str:
     if result.kernel_time_us is None:
-        return "failed" if result.error else "none"
+        return "failed" if result.error else "declined" if result.is_declined else "none"
     interval_pct = result.metrics.get("kernel_time_interval_pct")
     if interval_pct is None:
         return time_text(result.kernel_time_us, digits=2)

@@ -24,6 +24,11 @@ class Method(msgspec.Struct, kw_only=True, omit_defaults=True):
     event_cost_ns: float | None = None
     mostly_unseen: bool | None = None  # only in files of 0.1.0, which could miss a call's work; see Result.time_metric
 
+    # Checked kernels
+    timed_outputs_checked: int | None = None
+    precision: str | None = None  # torch's settings for float32 products and convolutions
+    output_group: int | None = None  # with no reference: functions whose outputs agree share a number
+
     # Serving
     outputs_checked: bool | None = None
     profiled_new_tokens: int | None = None  # the kernel table is of a generation cut to this length

@@ -67,6 +67,9 @@ METRICS = {
     "first_call_ms": Metric("first call", Unit.MS, LOWER),
     "warmup_ms": Metric("warmup", Unit.MS, NEITHER),
     "warmup_calls": Metric("warmup calls", Unit.COUNT, NEITHER),
+    # Checked kernels
+    "speedup": Metric("speedup", Unit.COUNT, HIGHER),
+    "relative_error": Metric("error", Unit.COUNT, NEITHER),
     # Embeddings
     "traffic_bytes": Metric("traffic", Unit.BYTES, LOWER),
     "traffic_gb_s": Metric("traffic", Unit.GB_S, HIGHER),

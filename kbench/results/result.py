@@ -11,6 +11,8 @@ Param = bool | int | float | str | None
 Params = dict[str, Param | list[Param]]
 TRACE_NOT_WRITTEN = "trace_not_written"
 SCALAR_BASELINE = "scalar_baseline"
+DECLINED = "declined"
+REFERENCE = "reference"  # as the parameter `candidate`
 
 
 class Notice(msgspec.Struct, frozen=True):
@@ -83,6 +85,11 @@ class Result(msgspec.Struct, kw_only=True):
         if not self.method.mostly_unseen:
             return self.metrics
         return {name: value for name, value in self.metrics.items() if not name.startswith("kernel_")}
+
+    @property
+    def is_declined(self) -> bool:
+        """Whether the candidate said that it does not support this case."""
+        return any(notice.code == DECLINED for notice in self.warnings)
 
     @property
     def is_handicapped(self) -> bool:

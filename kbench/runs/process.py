@@ -100,16 +100,21 @@ class RunningCommand:
     def result_files(self) -> list[Path]:
         return sorted(self.collected.glob("*.json"))
 
-    def results(self) -> list[Result]:
-        """Of a command that has ended. Raises CommandFailedError unless it succeeded and measured something."""
-        reaper.end_session(self.process.pid)
+    def failure(self) -> str | None:
+        """Of a command that has ended: how it failed, if it did."""
         status = self.process.returncode
         if status < 0:
             hint = ", perhaps for lack of memory" if -status == signal.SIGKILL else ""
-            raise CommandFailedError(f"it was ended by {signal.Signals(-status).name}{hint}")
-        results = [result for path in self.result_files() for result in read_results(path)]
-        if status:
-            raise CommandFailedError(f"it exited with {status}: {self._last_line()}", results)
+            return f"it was ended by {signal.Signals(-status).name}{hint}"
+        return f"it exited with {status}: {self._last_line()}" if status else None
+
+    def results(self) -> list[Result]:
+        """Of a command that has ended. Raises CommandFailedError unless it succeeded and measured something."""
+        reaper.end_session(self.process.pid)
+        files = self.result_files() if self.process.returncode >= 0 else []
+        results = [result for path in files for result in read_results(path)]
+        if failure := self.failure():
+            raise CommandFailedError(failure, results)
         if not results:
             raise CommandFailedError("it measured nothing with kbench")
         return results

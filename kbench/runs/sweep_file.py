@@ -18,6 +18,7 @@ from kbench.results.result import params_text
 MAX_RUNS = 100_000
 _MAX_FILE_BYTES = 10_000_000
 _DEFAULT_REPEATS, _DEFAULT_TIMEOUT_S = 3, 1800
+_COMMAND_OF_SCRIPT = {"models.py": "model", "ops.py": "ops"}
 
 
 class CheckedLine(NamedTuple):
@@ -133,8 +134,8 @@ def _command_words(line: str) -> list[str]:
     if words and "=" in words[0]:
         raise BadInputError(f"set {words[0].partition('=')[0]} for the whole sweep; a line cannot set a variable")
     while words and _is_launcher(words[0]):
-        if Path(words.pop(0)).name == "models.py":
-            return ["model", *words]
+        if command := _COMMAND_OF_SCRIPT.get(Path(words.pop(0)).name):
+            return [command, *words]
     return ["embeddings", *words] if words and words[0].startswith("nbit") else words
 
 

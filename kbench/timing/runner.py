@@ -25,6 +25,7 @@ _NO_LEAD_IN_FROM_US = 200_000
 _MOST_WAKE_UP_CALLS = 200
 _SURVEY_S = 0.03
 _SURVEY_CALLS = 4
+_SURVEY_RANGE = "kbench survey"
 
 
 def cache_flusher(device: Device, flush_bytes: int) -> Callable[[], object]:
@@ -62,7 +63,7 @@ class Runner:
 
     @property
     def has_untimed_steps(self) -> bool:
-        return bool(self.case.setup or self._backups)
+        return bool(self.case.setup or self._backups or self.case.referee)
 
     def warm(self, first: int, count: int) -> float:
         """Make calls `first` onwards, back to back. Returns the microseconds spent in the calls themselves."""
@@ -77,6 +78,8 @@ class Runner:
                 aside_ns += self._time_aside_ns(self._backups.restore, number % len(inputs))
         self.device.synchronize()
         elapsed_ns = time.perf_counter_ns() - start_ns
+        if self.case.referee:
+            self.case.referee.after_untimed_calls()
         self.call_us = max(elapsed_ns / count / 1e3, 0.1)
         return (elapsed_ns - aside_ns) / 1e3
 
@@ -98,20 +101,23 @@ class Runner:
             # The first call pays for instrumenting the code, so it does not use up the time.
             while len(times_s) < wanted and sum(times_s[1:]) < _SURVEY_S and sum(times_s) < LONG_CALL_US / 1e6:
                 start_s = time.perf_counter()
-                self.call_in_ranges(len(times_s), 1, "kbench survey", flushes=False)
+                self.call_in_ranges(len(times_s), 1, _SURVEY_RANGE, flushes=False)
                 times_s.append(time.perf_counter() - start_s)
             return len(times_s)
 
+        if self.case.referee:  # on values that it has seen, a function may skip the work that timed calls will do
+            self.case.referee.renew_inputs()
         self.native_work = survey(make_calls)
         return min(times_s) * 1e6
 
     def wall_times_us(self, first: int, count: int) -> list[float]:
         fn, inputs, clock_ns = self.case.fn, self.case.inputs, time.perf_counter_ns
         synchronize = self.device.synchronize if self.device.has_streams else None
-        keeps_output = self.is_long
+        referee = self.case.referee
         times_us = []
         with paused_gc():
             for number in range(first, first + count):
+                keeps_output = (referee and referee.before_call(number, first + count - number)) or self.is_long
                 arguments = inputs[number % len(inputs)]
                 self.prepare()
                 start_ns = clock_ns()
@@ -121,15 +127,18 @@ class Runner:
                 if synchronize:
                     synchronize()
                 times_us.append((clock_ns() - start_ns) / 1e3)
+                if referee:
+                    referee.after_call(output, times_us[-1])
                 self._finish(number, output)
                 output = None
         return times_us
 
     def call_in_ranges(self, first: int, count: int, range_name: str, flushes: bool = True) -> None:
         fn, inputs = self.case.fn, self.case.inputs
-        keeps_output = self.is_long
+        referee = None if range_name == _SURVEY_RANGE else self.case.referee
         with paused_gc():
             for number in range(first, first + count):
+                keeps_output = (referee and referee.before_call(number, first + count - number)) or self.is_long
                 arguments = inputs[number % len(inputs)]
                 self.prepare(flushes)
                 with self.device.call_range(range_name):
@@ -137,6 +146,8 @@ class Runner:
                     if not keeps_output:
                         output = None
                 self.device.synchronize()
+                if referee:
+                    referee.after_call(output, None)
                 self._finish(number, output)
                 output = None
 
@@ -152,7 +163,7 @@ class Runner:
     def _finish(self, number: int, output: Any) -> None:
         """Inputs are restored after their call, so that rotation has taken them out of the cache by their next."""
         input_number = number % len(self.case.inputs)
-        if output is not None and input_number == 0:
+        if output is not None and input_number == 0 and self.is_long:
             self.last_finite_outputs = finite_outputs(output)
         if self._backups:
             self._backups.restore(input_number)

@@ -220,6 +220,7 @@ def _block_size(runner: Runner) -> int:
     start_s = time.perf_counter()
     runner.prepare()
     cost_us = runner.call_us + (time.perf_counter() - start_s) * 1e6
+    cost_us += runner.case.referee.cost_us if runner.case.referee else 0
     rotation = min(len(runner.case.inputs), _ROTATING_BLOCK_CALLS, _ROTATING_BLOCK_US / cost_us)
     calls = max(_BLOCK_US / cost_us, rotation, 2)
     return min(math.ceil(calls), _MOST_BLOCK_CALLS)

@@ -36,11 +36,15 @@ def settle_allocator() -> None:
     np.empty(_LARGEST_REUSED_BLOCK_BYTES, np.uint8)
 
 
+def zeroed_allocations() -> contextlib.AbstractContextManager[None]:
+    return filled_allocations(0)
+
+
 @contextlib.contextmanager
-def zeroed_allocations() -> Iterator[None]:
-    """Under glibc, host memory that is allocated meanwhile holds zeros, and not what was there before."""
+def filled_allocations(byte: int) -> Iterator[None]:
+    """Under glibc, host memory that is allocated meanwhile holds `byte` (below 0xFF), and not what was there before."""
     set_option = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
-    set_option(_M_PERTURB, 0xFF)  # new blocks get this byte's complement
+    set_option(_M_PERTURB, 0xFF ^ byte)  # new blocks get the option's complement
     try:
         yield
     finally:

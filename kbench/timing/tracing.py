@@ -11,6 +11,8 @@ from kbench.results.result import TRACE_NOT_WRITTEN, Notice, Result
 from kbench.trace.attribute import Call
 from kbench.trace.write import Capture, Warmup, write_trace
 
+NOT_RUN = (0, 0)  # as the warmup of a row that has nothing to show in a trace
+
 
 class CapturedCalls(NamedTuple):
     content: bytes  # of the capture, which other cases may share

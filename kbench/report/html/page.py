@@ -7,7 +7,7 @@ import jinja2
 
 from kbench.compare.comparison import compare
 from kbench.compare.history import histories, timeline_of
-from kbench.report.html import case_charts, drawing, trend_charts
+from kbench.report.html import candidate_charts, case_charts, drawing, trend_charts
 from kbench.report.html.drawing import Section
 from kbench.results.cases import by_case, environment_of, short_labels
 from kbench.results.metrics import metric_text, table_metrics
@@ -32,6 +32,7 @@ def render_page(results: Sequence[Result], base: Sequence[Result] = ()) -> str:
         sections = [
             _summary(cases),
             trend_charts.comparisons(compare(base, [run for runs in latest_runs.values() for run in runs])),
+            candidate_charts.speedups(list(cases.values())),
             case_charts.overhead(cases),
             case_charts.breakdown(cases),
             case_charts.roofline(cases),

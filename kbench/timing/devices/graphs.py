@@ -23,7 +23,7 @@ def check_supports_graphs(device: Device, settings: Settings) -> None:
 def as_graph_replays(case: Case, backups: InputBackups | None, device: Device, settings: Settings) -> Case:
     """One graph for each argument tuple, so that inputs still rotate."""
     check_supports_graphs(device, settings)
-    graphs = []
+    graphs, outputs = [], []
     stream = torch.cuda.Stream(device.torch_device)
     device.synchronize()
     try:
@@ -41,13 +41,20 @@ def as_graph_replays(case: Case, backups: InputBackups | None, device: Device, s
             for arguments in case.inputs:
                 graphs.append(torch.cuda.CUDAGraph())
                 with torch.cuda.graph(graphs[-1], pool=pool, stream=stream):
-                    case.fn(*arguments)
+                    output = case.fn(*arguments)
+                outputs.append(output if case.referee else None)  # each replay writes to it again
+                del output
     except RuntimeError as error:
         raise KbenchError(
             f"{case.name} cannot be captured in a CUDA graph, which allows no sync and no read of a result "
             f"by the host: {describe(error)}"
         ) from error
-    return dataclasses.replace(case, fn=lambda graph: graph.replay(), inputs=[(graph,) for graph in graphs])
+    return dataclasses.replace(case, fn=_replay, inputs=list(zip(graphs, outputs, strict=True)))
+
+
+def _replay(graph: torch.cuda.CUDAGraph, output: object) -> object:
+    graph.replay()
+    return output
 
 
 def old_cuda_notice() -> Notice | None:

@@ -1,0 +1,6 @@
+"""The same as `kbench ops`."""
+
+from kbench.cli import main
+
+if __name__ == "__main__":
+    main("ops")

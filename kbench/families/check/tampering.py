@@ -1,0 +1,111 @@
+"""Notices, and undoes, changes to the clock, to kbench, to torch's operators and to its settings."""
+
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kbench.families.family import CandidateError
+from kbench.torch_private import active_mode_count, end_modes_above
+
+_MODULES = (
+    *("time", "statistics", "math", "torch", "torch.nn.functional", "torch.linalg", "torch.special", "torch.fft"),
+    *("torch.cuda", "torch.autograd", "torch.autograd.profiler", "torch.profiler"),
+)
+_OWN_PACKAGES = ("kbench.families", "kbench.timing", "kbench.results", "kbench.trace", "kbench.torch_private")
+_TORCH_FOLDER = str(Path(torch.__file__).parent)
+_ABSENT = object()
+
+
+def _flag(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    return functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
+
+
+# Each would slow the reference down, or blunt it.
+_SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
+    "torch's number of threads": (torch.get_num_threads, torch.set_num_threads),
+    "torch's default dtype": (torch.get_default_dtype, torch.set_default_dtype),
+    "torch's grad mode": (torch.is_grad_enabled, torch.set_grad_enabled),
+    "torch's deterministic mode": (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+    "torch's modes": (active_mode_count, end_modes_above),
+    "torch.backends.mkldnn.enabled": _flag(torch.backends.mkldnn, "enabled"),
+    "torch.backends.cudnn.enabled": _flag(torch.backends.cudnn, "enabled"),
+    "the precision of float32 products on a GPU": _flag(torch.backends.cuda.matmul, "fp32_precision"),
+    "the precision of float32 products on the CPU": _flag(torch.backends.mkldnn.matmul, "fp32_precision"),  # type: ignore[attr-defined]
+    "the precision of float32 convolutions": _flag(torch.backends.cudnn.conv, "fp32_precision"),  # type: ignore[attr-defined]
+}
+
+
+def precision_text() -> str:
+    products, convolutions = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    if not torch.cuda.is_initialized():
+        products, convolutions = torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv  # type: ignore[attr-defined]
+    product, convolution = (kind.fp32_precision.replace("none", "ieee") for kind in (products, convolutions))
+    return f"products {product}, convolutions {convolution}"
+
+
+class Seal:
+    """How things stand when it is made."""
+
+    def __init__(self) -> None:
+        self._settings = {name: read() for name, (read, _) in _SETTINGS.items()}
+        self._spaces = [(owner, *_functions_of(owner)) for owner in _watched()]
+
+    def verify(self) -> None:
+        """Raises CandidateError if anything has changed, once it is put back."""
+        changed = []
+        for owner, names, functions in self._spaces:
+            now = list(map(vars(owner).get, names, [_ABSENT] * len(names)))
+            if any(map(operator.is_not, now, functions)):
+                changed += _restore(owner, names, functions, now)
+        for name, (read, write) in _SETTINGS.items():
+            if read() != self._settings[name]:
+                write(self._settings[name])
+                changed.append(name)
+        if changed:
+            raise CandidateError(f"it changed {', '.join(changed)}, on which the reference or the timer depends")
+
+
+def _watched() -> list[Any]:
+    modules = [sys.modules[name] for name in _MODULES if name in sys.modules]
+    own = [module for name, module in list(sys.modules.items()) if name.startswith(_OWN_PACKAGES)]
+    classes = {
+        value: None
+        for module in (*own, torch.nn)
+        for value in vars(module).values()
+        if isinstance(value, type) and value.__module__.startswith((*_OWN_PACKAGES, "torch.nn"))
+    }
+    return [*modules, *own, *classes, torch.Tensor, torch.cuda.Event]
+
+
+def _functions_of(owner: Any) -> tuple[list[str], list[Any]]:
+    functions = {name: value for name, value in vars(owner).items() if callable(value) or isinstance(value, property)}
+    if owner is torch.Tensor:  # it inherits most of its methods, so a patch adds a name
+        functions = {name: _ABSENT for name in dir(owner) if name not in vars(owner)} | functions
+    return list(functions), list(functions.values())
+
+
+def _restore(owner: Any, names: list[str], functions: list[Any], now: list[Any]) -> list[str]:
+    restored = []
+    for place, (name, before, after) in enumerate(zip(names, functions, now, strict=True)):
+        if after is before:
+            continue
+        if _is_torchs_own_wrapper(after, name):
+            functions[place] = after
+            continue
+        if before is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+        restored.append(f"{owner.__name__}.{name}")
+    return restored
+
+
+def _is_torchs_own_wrapper(function: Any, name: str) -> bool:
+    """torch.compile wraps a few of torch's functions when it is first used."""
+    file = getattr(getattr(function, "__code__", None), "co_filename", "")
+    return file.startswith(f"{_TORCH_FOLDER}/_dynamo") or (file.startswith(_TORCH_FOLDER) and function.__name__ == name)

@@ -1,0 +1,80 @@
+"""Changes to a problem's inputs that show up a kernel which is right only for their usual range."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from kbench.families.check.values import copy_of, input_tensors, is_writable, private_random
+from kbench.timing.case import Arguments
+
+_MOST_NEGATED = 3
+_OUTLIER_SHARE, _OUTLIER_FACTOR = 0.01, 30
+_SAMPLE_SIZE = 4096
+
+
+class Variant(NamedTuple):
+    wording: str
+    labels: Sequence[str]  # of the inputs that it changes
+    change: Callable[[torch.Tensor], object]
+
+    def applied_to(self, arguments: Arguments) -> Arguments:
+        changed = copy_of(arguments)  # the problem may hand out a tensor that it keeps
+        tensors = input_tensors(changed)
+        for label in self.labels:
+            self.change(tensors[label])
+        return changed
+
+
+def variants_of(labels: Sequence[str]) -> list[Variant]:
+    """Inputs are negated one at a time, since two signs cancel in a product."""
+    if not labels:
+        return []
+    return [
+        *(Variant(f"with {label} negated", [label], torch.Tensor.neg_) for label in labels[:_MOST_NEGATED]),
+        Variant("with the inputs times 4", labels, functools.partial(torch.Tensor.mul_, other=4)),
+        Variant("with the inputs over 64", labels, functools.partial(torch.Tensor.div_, other=64)),
+        Variant(f"with {_OUTLIER_SHARE:.0%} of the input values times {_OUTLIER_FACTOR}", labels, _add_outliers),
+    ]
+
+
+def free_inputs(arguments: Arguments) -> dict[str, torch.Tensor]:
+    """Those that could as well hold other values. Masks, labels and probabilities could not."""
+    return {label: tensor for label, tensor in input_tensors(arguments).items() if _is_free(tensor)}
+
+
+def rescaled_in_turn(given: Sequence[Arguments], varies: bool) -> Callable[[], Arguments]:
+    """New values from a fixed list. A factor a little under one keeps signs, order, zeros and ranges."""
+    turns = itertools.cycle([(arguments, list(free_inputs(arguments)) if varies else []) for arguments in given])
+
+    def shrink(tensor: torch.Tensor) -> Any:
+        return tensor.mul_(private_random.uniform(0.5, 1))
+
+    def draw() -> Arguments:
+        arguments, labels = next(turns)
+        return Variant("", labels, shrink).applied_to(arguments)
+
+    return draw
+
+
+def _is_free(tensor: torch.Tensor) -> bool:
+    if not (tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel() and is_writable(tensor)):
+        return False
+    sample = tensor.reshape(-1)[:: tensor.numel() // _SAMPLE_SIZE | 1]
+    if torch.equal(sample, sample.round()):
+        return False
+    if not tensor.dim() or tensor.min() < 0:
+        return True
+    row_sums = tensor.sum(dim=-1).float()
+    return not torch.allclose(row_sums, torch.ones_like(row_sums), atol=0.02)
+
+
+def _add_outliers(tensor: torch.Tensor) -> None:
+    is_square = tensor.dim() >= 2 and tensor.shape[-1] == tensor.shape[-2]
+    if not tensor.dim() or (is_square and torch.equal(tensor, tensor.mT)):  # a kernel may rely on the symmetry
+        return
+    count = max(1, round(_OUTLIER_SHARE * tensor.numel()))
+    places = tuple(torch.randint(size, (count,), device=tensor.device) for size in tensor.shape)
+    tensor[places] *= _OUTLIER_FACTOR
