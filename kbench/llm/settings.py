@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from kbench.llm.endpoint import Endpoint
+from kbench.llm.address import ServerAddress
 from kbench.llm.prompts import Prompts
 
-MAX_IN_FLIGHT = 20_000  # a connection each, and a machine has about 28,000 ports for them
+MAX_IN_FLIGHT = 20_000  # each request needs a connection, and a machine has about 28,000 ports for those
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generation:
+class GenerationSettings:
     """What every request asks for, beside its prompt and length."""
 
     model: str | None = None
@@ -27,7 +27,7 @@ class Generation:
 
 @dataclass(frozen=True, kw_only=True)
 class Load:
-    """With `qps` the load is paced and `concurrency` is a cap; without, each reply starts the next request."""
+    """With `qps`, requests follow a schedule and `concurrency` caps them. Without it, each reply starts the next."""
 
     concurrency: int | None = None
     qps: float | None = None
@@ -41,15 +41,16 @@ class Load:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Benchmark:
+class LlmSettings:
     name: str
-    endpoint: Endpoint
+    address: ServerAddress
     prompts: Prompts
-    generation: Generation
+    generation: GenerationSettings
     load: Load
     targets_ms: dict[str, float] = field(default_factory=dict)  # by metric: ttft_ms, tpot_ms or latency_ms
     tokenizer: str | None = None
-    expects_full_length: bool = True
+    expects_full_length: bool = True  # whether replies that end early deserve a warning
+    repeats: int = 1
 
 
 def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:

@@ -7,12 +7,12 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
-from kbench.serving.pipeline import Job, Pipeline
+from kbench.serving.pipeline import Pipeline, PipelineJob
 from kbench.serving.tasks.task import Task, Work
 
 
-class Outcome(NamedTuple):
-    """A request waits for its whole batch, so the batch's times are its own."""
+class BatchShare(NamedTuple):
+    """One request's outputs, with the times of its whole batch, since it waited for all of that."""
 
     outputs: Any
     stages_ms: dict[str, float]
@@ -20,18 +20,18 @@ class Outcome(NamedTuple):
 
 
 class Batcher:
-    """No request waits for company: a batch is what has gathered by the time that the pipeline has room."""
+    """Never delays a request to fill a batch. A batch is whatever is waiting when the pipeline has room."""
 
     def __init__(self, task: Task, pipeline: Pipeline, batch_size: int) -> None:
         self._task, self._pipeline, self._batch_size = task, pipeline, batch_size
-        self._waiting: dict[Work, asyncio.Future[Outcome]] = {}
+        self._waiting: dict[Work, asyncio.Future[BatchShare]] = {}
         self._suspects: set[Work] = set()
         self._running = 0
         self._is_paused = False
         self._idle = asyncio.Event()
         self._idle.set()
 
-    async def run(self, work: Work) -> Outcome:
+    async def run(self, work: Work) -> BatchShare:
         future = self._waiting[work] = asyncio.get_running_loop().create_future()
         self._dispatch()
         try:
@@ -66,7 +66,7 @@ class Batcher:
             finish = functools.partial(self._finish, batch, (time.perf_counter_ns() - start_ns) / 1e6)
             self._running += 1
             self._idle.clear()
-            self._pipeline.submit(Job(inputs, functools.partial(post_to, asyncio.get_running_loop(), finish)))
+            self._pipeline.submit(PipelineJob(inputs, functools.partial(post_to, asyncio.get_running_loop(), finish)))
 
     def _next_batch(self) -> list[Work]:
         """The oldest request, and the later ones that fit beside it."""
@@ -79,7 +79,7 @@ class Batcher:
                 room -= work.rows
         return batch
 
-    def _finish(self, batch: dict[Work, asyncio.Future[Outcome]], collate_ms: float, job: Job) -> None:
+    def _finish(self, batch: dict[Work, asyncio.Future[BatchShare]], collate_ms: float, job: PipelineJob) -> None:
         self._running -= 1
         if not self._running:
             self._idle.set()
@@ -92,10 +92,10 @@ class Batcher:
         else:
             for future, outputs in zip(batch.values(), parts, strict=True):
                 if not future.done():
-                    future.set_result(Outcome(outputs, job.stages_ms, collate_ms))
+                    future.set_result(BatchShare(outputs, job.stages_ms, collate_ms))
         self._dispatch()
 
-    def _fail(self, batch: dict[Work, asyncio.Future[Outcome]], error: Exception) -> None:
+    def _fail(self, batch: dict[Work, asyncio.Future[BatchShare]], error: Exception) -> None:
         """One request may have broken the batch, so each gets a turn alone."""
         waiting = {work: future for work, future in batch.items() if not future.done()}
         again = {work: future for work, future in waiting.items() if len(batch) > 1 and work.can_run_again}
@@ -106,6 +106,6 @@ class Batcher:
 
 
 def post_to(loop: asyncio.AbstractEventLoop, callback: Any, value: Any) -> None:
-    """From a worker's thread. Once the server has stopped, nobody waits for it."""
+    """Hand a call from a worker's thread to the event loop. It is dropped if the server has stopped."""
     with contextlib.suppress(RuntimeError):
         loop.call_soon_threadsafe(callback, value)

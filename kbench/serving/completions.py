@@ -14,7 +14,7 @@ from kbench.errors import describe
 from kbench.serving.batcher import post_to
 from kbench.serving.endpoint import Endpoint
 from kbench.serving.schemas import CompletionRequest, GenerationRequest
-from kbench.serving.tasks.text import Generation, TextGeneration
+from kbench.serving.tasks.text import GenerationWork, TextGeneration
 
 _PART_OF_A_CHARACTER = "\ufffd"
 
@@ -51,7 +51,7 @@ class TextStream:
 
 
 class Completion:
-    def __init__(self, endpoint: Endpoint, request: CompletionRequest, work: Generation) -> None:
+    def __init__(self, endpoint: Endpoint, request: CompletionRequest, work: GenerationWork) -> None:
         self._endpoint, self._request, self._work = endpoint, request, work
         self._head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion", "created": int(time.time())}
         self._head["model"] = endpoint.name
@@ -79,7 +79,7 @@ class Completion:
             async with contextlib.aclosing(self._pieces()) as stream:
                 async for text, finish_reason in stream:
                     yield _event(self._body(text, finish_reason))
-        except Exception as error:  # the status has gone out, so it goes in the stream
+        except Exception as error:  # the status has been sent, so the error goes in the stream
             yield _event({"error": {"message": describe(error), "code": 500}})
             return
         if self._request.stream_options and self._request.stream_options.include_usage:

@@ -24,16 +24,19 @@ _GC_THRESHOLD = 2000
 def serve(
     config: ServerConfig, host: str, port: int, api_key: str | None, device_name: str | None, say: Callable[[str], None]
 ) -> None:
-    """Until the process is told to stop. The port is taken first, so that a clash shows before the models load."""
+    """Serve until told to stop. The port is bound first, so that a clash shows before the models load."""
     with listen(host, port) as listener, open_endpoints(config, device_name) as endpoints:
         server = http_server(endpoints, api_key)
-        # What lives now lives for good, and a long run must not save up its garbage as a short command may.
+        # The models stay loaded, so the collector can skip them. Unlike a short command, a server must collect garbage.
         gc.collect()
         gc.freeze()
         gc.set_threshold(_GC_THRESHOLD)
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         say("\n".join([f"serving on {address}", *(f"  {address}/v2/models/{e.name}" for e in endpoints)]))
-        server.run([listener])
+        try:
+            server.run([listener])
+        finally:
+            gc.unfreeze()  # or nanobind reports whatever is frozen as a leak when Python exits
 
 
 def listen(host: str, port: int) -> socket.socket:

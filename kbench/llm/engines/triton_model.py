@@ -6,7 +6,7 @@ import msgspec
 
 from kbench.errors import BadInputError
 from kbench.llm.exchange import Exchange, Prompt, told
-from kbench.llm.settings import Generation, without_nulls
+from kbench.llm.settings import GenerationSettings, without_nulls
 from kbench.results.result import Notice
 
 DEFAULT_MODEL = "ensemble"
@@ -26,7 +26,7 @@ class Tensor(msgspec.Struct):
     shape: list[int] = []
 
 
-# For a server that gives no metadata: it may keep that route closed, or else the requests will show what is wrong.
+# Assumed if the server gives no metadata. It may only have closed that route; any other fault shows in the requests.
 USUAL_INPUTS = [
     Tensor("text_input", "BYTES", [1, 1]),
     Tensor("max_tokens", "INT32", [1, 1]),
@@ -37,7 +37,7 @@ USUAL_INPUTS = [
 class TritonModel:
     """TensorRT-LLM has an input for each setting; the vLLM backend takes them as JSON in `sampling_parameters`."""
 
-    def __init__(self, inputs: list[Tensor], generation: Generation, streams: bool) -> None:
+    def __init__(self, inputs: list[Tensor], generation: GenerationSettings, streams: bool) -> None:
         self.inputs = {tensor.name: tensor for tensor in inputs}
         self.streams = streams
         if "text_input" not in self.inputs:
@@ -47,7 +47,7 @@ class TritonModel:
         self._fields |= generation.sampling() | generation.extra_body
 
     def values(self, prompt: Prompt) -> dict[str, Any]:
-        """By name. Those that are no inputs travel as request parameters."""
+        """The request's values by name. Those that the model has no input for are sent as request parameters."""
         values = without_nulls({"text_input": prompt.text, "max_tokens": prompt.output_tokens, **self._fields})
         if "sampling_parameters" in self.inputs:
             sampling = {name: values.pop(name) for name in list(values) if name not in self.inputs}

@@ -9,7 +9,7 @@ import torch
 from kbench.embeddings.bags import EmbeddingBags
 from kbench.embeddings.requests import find_offset_fault
 from kbench.errors import BadInputError
-from kbench.models.load import load_model, model_params
+from kbench.models.choose import load_model, model_params
 from kbench.models.model import Model
 from kbench.models.spec import BUILT_IN, HUGGING_FACE_PREFIX
 from kbench.results.result import Params
@@ -109,7 +109,7 @@ class Forward(Task):
 def _id_limits(name: str, model: Model, input_count: int) -> list[int | None]:
     """For each input, the rows of the table that its whole numbers look up, where kbench knows that.
 
-    Past them, dlrm would read another row, and a GPU would break for every caller.
+    An id past the limit would make dlrm read a wrong row, and would leave a GPU unusable for every caller.
     """
     parts = list(model.module.modules())
     if name == "dlrm":
