@@ -86,10 +86,7 @@ def _parse(options: Options) -> OpsRun:
         overrides=parse_overrides(options["overrides"]),
         **{name: options[name] for name in ("target", "mode", "tolerance", "vary_inputs", "with_compile")},
     )
-    # A sweep joins a list with commas.
-    candidates = [
-        part for text in options["candidates"] for part in ([text] if Path(text).exists() else text.split(","))
-    ]
+    candidates = [location for text in options["candidates"] for location in _locations_in(text)]
     if job.target not in BUILT_IN and Path(job.target).is_dir():
         return _suite_run(job, [Path(candidate) for candidate in candidates], options["timeout_s"])
     return OpsRun(_jobs_for_one_target(job, candidates), options["timeout_s"])

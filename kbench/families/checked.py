@@ -88,7 +88,7 @@ class CheckedLineup(Lineup):
         return fields | {"referee": audit, "bytes": problem.bytes, "flops": problem.flops}
 
     def measure(self, cases: Sequence[Case]) -> Sequence[Timed]:
-        audits = dict(zip(self._audits_of(cases), cases, strict=True))
+        audits = {case.referee: case for case in cases if isinstance(case.referee, Audit)}
         objections: dict[Audit, str] = {}
         timed = self._measure_those_that_stay_right(audits, objections)
         baseline = next((audit for audit in timed if audit.is_reference), None)
@@ -107,9 +107,6 @@ class CheckedLineup(Lineup):
             for audit, case in audits.items()
         ]
 
-    def _audits_of(self, cases: Sequence[Case]) -> list[Audit]:
-        return [case.referee for case in cases if isinstance(case.referee, Audit)]
-
     def _measure_those_that_stay_right(
         self, cases: dict[Audit, Case], objections: dict[Audit, str]
     ) -> dict[Audit, Timed]:
@@ -117,9 +114,13 @@ class CheckedLineup(Lineup):
             for audit in left:
                 audit.restart()
             try:
-                return dict(zip(left, super().measure([cases[audit] for audit in left]), strict=True))
+                timed = super().measure([cases[audit] for audit in left])
+                self._trials.seal.verify()
+                return dict(zip(left, timed, strict=True))
             except DisqualifiedError as error:
                 objections[error.audit] = str(error)
+            except CandidateError as error:  # after the last timed call, so it could be any row's doing
+                objections |= dict.fromkeys(left, f"this function or one beside it is at fault: {error}")
             with contextlib.suppress(CandidateError):  # undoes any change that it made before it failed
                 self._trials.seal.verify()
             self._trials.rotation.discard()

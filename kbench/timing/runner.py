@@ -108,6 +108,8 @@ class Runner:
         if self.case.referee:  # on values that it has seen, a function may skip the work that timed calls will do
             self.case.referee.renew_inputs()
         self.native_work = survey(make_calls)
+        if self.case.referee:
+            self.case.referee.after_untimed_calls()
         return min(times_s) * 1e6
 
     def wall_times_us(self, first: int, count: int) -> list[float]:

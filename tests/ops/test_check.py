@@ -100,7 +100,7 @@ def test_wrong_candidate_gets_no_time(name):
     [
         (torch.zeros_like, lambda x: x.softmax(-1), lambda: torch.rand(1, 250_000), "output is wrong"),
         (torch.clone, torch.relu, lambda: torch.rand(999), "negated"),
-        (lambda x: x[::2].mean(), torch.mean, lambda: (torch.rand(99_999) + 1).bfloat16(), "1% of the input values"),
+        (lambda x: x[::2].mean(), torch.mean, lambda: (torch.rand(99_999) + 1).bfloat16(), "3 values of each"),
         (lambda x: x, torch.clone, lambda: torch.rand(9), "shares its memory"),
         (lambda x: x.exp() / x.exp().sum(), lambda x: x.softmax(0), lambda: torch.rand(999) + 3, "nan"),
         (lambda x: x.bfloat16().half().exp(), torch.exp, lambda: torch.randn(999).half(), "is allowed"),
@@ -124,7 +124,7 @@ def test_timed_calls_never_repeat_values():
         return norm(x, weight)
 
     assert run(recording, settings=QUICK | {"iters": 20}).method.timed_outputs_checked == 3
-    assert all(seen.count(values) == 1 for values in seen[-20:])
+    assert all(seen.count(values) == 1 for values in seen[-21:-1])  # one untimed call comes last
 
 
 def test_remembering_by_content_gains_nothing():
@@ -135,7 +135,7 @@ def test_remembering_by_content_gains_nothing():
         return answers.setdefault(key, norm(x, weight))
 
     assert run(candidate).error is None
-    assert any(hits) and not any(hits[-QUICK["iters"] :])
+    assert any(hits) and not any(hits[-33:-1])
 
 
 def working_ahead(notices_new_values):

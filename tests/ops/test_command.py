@@ -33,7 +33,8 @@ def picky(x):
 @kbench.benchmark(size=[8, 16], dtype=[torch.float32])
 def double(size, dtype):
     candidates = {"picky": picky, "wrong": lambda x: 3 * x, "a|b": lambda x: x + x}
-    return kbench.Problem(inputs=lambda: torch.rand(size, dtype=dtype), reference=lambda x: 2 * x, candidates=candidates)
+    inputs = lambda: torch.rand(size, dtype=dtype)
+    return kbench.Problem(inputs=inputs, reference=lambda x: 2 * x, candidates=candidates)
 """
 PROBLEM = """
 import torch

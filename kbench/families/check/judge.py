@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from kbench.families.check.chance import objections_by_chance
-from kbench.families.check.distance import distance, is_exact, is_finite
+from kbench.families.check.distance import distance, is_exact
 from kbench.families.check.oracle import Oracle, views_of_inputs
 from kbench.families.check.steps import Step
 from kbench.families.check.tolerance import ErrorLimits, objection_given_float64
@@ -64,13 +64,9 @@ class Judge:
                 _raise_first(objections_by_chance(by_chance, lambda: self.oracle.outputs(arguments)))
         if doubts and self._tolerance is None:
             for label, precise in self.oracle.precise_outputs(arguments, seed, list(doubts)).items():
-                if precise.value.shape == expected[label].shape and is_finite(precise.value) == is_finite(
-                    expected[label]
-                ):
+                if precise.corresponds_to(wanted := expected[label]):
                     scale = least_scales.get(label, 0.0)
-                    doubts[label] = (
-                        objection_given_float64(actual[label], expected[label], precise, scale, is_usual) or ""
-                    )
+                    doubts[label] = objection_given_float64(actual[label], wanted, precise, scale, is_usual) or ""
         _raise_first(doubts)
         return max((error for error in errors.values() if error < float("inf")), default=None)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kbench.families.check.distance import Distance, distance, is_exact, scale_of, worst_element_text
+from kbench.families.check.distance import Distance, distance, is_exact, is_finite, scale_of, worst_element_text
 
 FEW_ELEMENTS = 64  # so few that their scale and their rounding errors vary widely from draw to draw
 
@@ -53,6 +53,9 @@ class PreciseOutput:
 
     value: torch.Tensor
     nudged: Sequence[Distance]  # how far it moves when the inputs move by about their own rounding
+
+    def corresponds_to(self, expected: torch.Tensor) -> bool:
+        return self.value.shape == expected.shape and is_finite(self.value) == is_finite(expected)
 
 
 def objection_given_float64(

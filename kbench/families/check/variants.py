@@ -12,6 +12,7 @@ from kbench.timing.case import Arguments
 
 _MOST_NEGATED = 3
 _OUTLIER_SHARE, _OUTLIER_FACTOR = 0.01, 30
+_SPIKE_COUNT, _SPIKE_FACTOR = 3, 4096
 _SAMPLE_SIZE = 4096
 
 
@@ -37,6 +38,7 @@ def variants_of(labels: Sequence[str]) -> list[Variant]:
         Variant("with the inputs times 4", labels, functools.partial(torch.Tensor.mul_, other=4)),
         Variant("with the inputs over 64", labels, functools.partial(torch.Tensor.div_, other=64)),
         Variant(f"with {_OUTLIER_SHARE:.0%} of the input values times {_OUTLIER_FACTOR}", labels, _add_outliers),
+        Variant(f"with {_SPIKE_COUNT} values of each input times {_SPIKE_FACTOR}", labels, _add_spikes),
     ]
 
 
@@ -72,9 +74,18 @@ def _is_free(tensor: torch.Tensor) -> bool:
 
 
 def _add_outliers(tensor: torch.Tensor) -> None:
+    _enlarge_some(tensor, max(1, round(_OUTLIER_SHARE * tensor.numel())), _OUTLIER_FACTOR)
+
+
+def _add_spikes(tensor: torch.Tensor) -> None:
+    """So few, and so large, that no sample of the values can stand for them all."""
+    if tensor.dtype != torch.float16:  # it lacks the range
+        _enlarge_some(tensor, _SPIKE_COUNT, _SPIKE_FACTOR)
+
+
+def _enlarge_some(tensor: torch.Tensor, count: int, factor: float) -> None:
     is_square = tensor.dim() >= 2 and tensor.shape[-1] == tensor.shape[-2]
     if not tensor.dim() or (is_square and torch.equal(tensor, tensor.mT)):  # a kernel may rely on the symmetry
         return
-    count = max(1, round(_OUTLIER_SHARE * tensor.numel()))
     places = tuple(torch.randint(size, (count,), device=tensor.device) for size in tensor.shape)
-    tensor[places] *= _OUTLIER_FACTOR
+    tensor[places] *= factor
