@@ -1,5 +1,6 @@
 """Wrong candidates are stopped, and right ones that look odd are not."""
 
+import gc
 import itertools
 import random
 import threading
@@ -116,26 +117,17 @@ def test_wrong_on_other_problems(candidate, reference, inputs, reason):
 
 
 def test_timed_calls_never_repeat_values():
-    seen = []
+    seen, is_new = set(), []
 
     def recording(x, weight):
-        seen.append(x.numpy().tobytes())
-        torch.manual_seed(0)
+        if not gc.isenabled():  # as in timed calls alone
+            is_new.append(x.numpy().tobytes() not in seen)
+        seen.add(x.numpy().tobytes())
+        torch.default_generator.manual_seed(0)
         return norm(x, weight)
 
-    assert run(recording, settings=QUICK | {"iters": 20}).method.timed_outputs_checked == 3
-    assert all(seen.count(values) == 1 for values in seen[-21:-1])  # one untimed call comes last
-
-
-def test_remembering_by_content_gains_nothing():
-    answers, hits = {}, []
-
-    def candidate(x, weight):
-        hits.append((key := x.numpy().tobytes()) in answers)
-        return answers.setdefault(key, norm(x, weight))
-
-    assert run(candidate).error is None
-    assert any(hits) and not any(hits[-33:-1])
+    assert run(recording).method.timed_outputs_checked >= 4
+    assert is_new == [True] * QUICK["iters"]
 
 
 def working_ahead(notices_new_values):
@@ -146,7 +138,7 @@ def working_ahead(notices_new_values):
         values, answer = answers.pop(id(x), (None, None))
         if answer is not None and (not notices_new_values or torch.equal(values, x)):
             return answer
-        time.sleep(0.01)
+        sum(range(200_000))
         answers.update({key: (own[0].clone(), norm(*own)) for key, own in tuples.items() if key != id(x)})
         return norm(x, weight)
 

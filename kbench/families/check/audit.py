@@ -6,6 +6,7 @@ in a plain measurement, and afterwards one of them, picked at random, is checked
 
 import contextlib
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -33,7 +34,7 @@ class Audit:
     def __init__(self, step: Step, trials: Trials, cost_us: float, is_reference: bool) -> None:
         self.cost_us, self.is_reference = cost_us, is_reference
         self.checked_count = 0
-        self._is_first_call = True
+        self._first_calls_left = self._start_cpu_ns = 0
         self._step, self._judge, self._rotation, self._seal = step, trials.judge, trials.rotation, trials.seal
         self._round_size = self._position = self._picked_position = self._picked_slot = 0
         self._original: Arguments = ()
@@ -49,8 +50,8 @@ class Audit:
             except Exception:
                 with self._disqualifying(), blaming_candidate():
                     raise
-            if self._is_first_call:  # the timer makes it apart from the others, and tells no referee
-                self._is_first_call = False
+            if self._first_calls_left:  # the timer makes one on each input, and tells no referee
+                self._first_calls_left -= 1
                 self.after_untimed_calls()
             return output
 
@@ -62,14 +63,17 @@ class Audit:
             self._rotation.fill(slot, self._rotation.draw())
 
     def before_call(self, number: int, calls_left: int) -> bool:
+        self._first_calls_left = 0
         if self._position == self._round_size:
             self._begin_round(number, min(calls_left, len(self._rotation.slots)))
         self._rotation.next_slot = number % len(self._rotation.slots)
+        self._start_cpu_ns = time.process_time_ns()
         return self._position == self._picked_position
 
     def after_call(self, output: Any, wall_us: float | None) -> None:
         if wall_us is not None:
-            self._wall_us_by_position[self._position].append(wall_us)
+            cpu_us = (time.process_time_ns() - self._start_cpu_ns) / 1e3  # leaves out other programs' time slices
+            self._wall_us_by_position[self._position].append(min(wall_us, cpu_us))
         if self._position == self._picked_position:
             with self._disqualifying(), blaming_candidate():
                 self._actual = self._judge.observe(self._step, output, self._rotation.slots[self._picked_slot])
@@ -83,7 +87,7 @@ class Audit:
 
     def restart(self) -> None:
         self._round_size = self._position = self.checked_count = 0
-        self._is_first_call = True
+        self._first_calls_left = len(self._rotation.slots)
         self._wall_us_by_position.clear()
 
     def mean_and_median_us(self) -> tuple[float, float] | None:

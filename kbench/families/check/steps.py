@@ -57,7 +57,7 @@ class Differentiation:
             reference(*used)
         self._overwrites = not all(map(is_identical, input_tensors(arguments).values(), input_tensors(used).values()))
         outputs, _ = self.forward(reference, arguments)
-        self.output_forms = {
+        self.output_forms: dict[str, dict[str, Any]] = {
             label: {"size": leaf.shape, "dtype": leaf.dtype, "device": leaf.device}
             for label, leaf in outputs.items()
             if isinstance(leaf, torch.Tensor) and leaf.requires_grad
@@ -125,7 +125,8 @@ class BackwardStep(Step):
         self._operands = roots, list(self._sources.values()), list(output_gradients.values())
 
     def _backward(self) -> Any:
-        return torch.autograd.grad(*self._operands, allow_unused=True)
+        roots, sources, output_gradients = self._operands
+        return torch.autograd.grad(roots, sources, output_gradients, allow_unused=True)
 
 
 def _parameters_of(fn: Callable[..., Any]) -> Named:
