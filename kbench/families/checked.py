@@ -62,7 +62,8 @@ class CheckedLineup(Lineup):
         start_s = time.perf_counter()
         rotation = Rotation(problem.draw, slot_count, needs_fixed_addresses=settings.cuda_graph)
         self._draw_us = (time.perf_counter() - start_s) * 1e6 / slot_count
-        self._trials = Trials(Judge(oracle, problem.tolerance), rotation, Seal(), variants_of(varied))
+        variants = variants_of(varied, oracle.is_reduction)
+        self._trials = Trials(Judge(oracle, problem.tolerance), rotation, Seal(), variants)
         candidates = [self._candidate(name, identify) for name in (None, *problem.candidates)]
         super().__init__(candidates, settings, device.environment())
 
@@ -85,6 +86,7 @@ class CheckedLineup(Lineup):
             raise
         fields = step.case_fields(rotation)
         fields |= {name: audit.guarded(fields[name]) for name in ("fn", "setup") if fields[name]}
+        fields["may_overwrite_inputs"] = bool(self._trials.judge.oracle.overwritten)
         return fields | {"referee": audit, "bytes": problem.bytes, "flops": problem.flops}
 
     def measure(self, cases: Sequence[Case]) -> Sequence[Timed]:

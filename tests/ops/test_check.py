@@ -193,7 +193,12 @@ def batch_norm(x):
     return (x - x.mean(0)) / (x.var(0, correction=0) + 1e-5).sqrt()
 
 
+def plain_attention(query, key, value):
+    return (query @ key.mT / 4).softmax(-1) @ value
+
+
 RIGHT = {
+    "flash attention": (F.scaled_dot_product_attention, plain_attention, lambda: list(torch.randn(3, 1, 2, 32, 16))),
     "dropout with other random numbers": (other_dropout, lambda x: F.dropout(x, 0.3), lambda: torch.randn(32, 64)),
     "batch norm": (batch_norm, torch.nn.BatchNorm1d(8, affine=False), lambda: torch.randn(32, 8)),
     "in place": (lambda x: x.clamp_(min=0), torch.relu_, lambda: torch.randn(99)),

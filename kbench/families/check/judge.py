@@ -8,8 +8,9 @@ from kbench.families.check.chance import objections_by_chance
 from kbench.families.check.distance import distance, is_exact
 from kbench.families.check.oracle import Oracle, views_of_inputs
 from kbench.families.check.steps import Step
-from kbench.families.check.tolerance import ErrorLimits, objection_given_float64
+from kbench.families.check.tolerance import GROSS_ERROR, ErrorLimits, objection_given_float64
 from kbench.families.check.values import Named, input_tensors, is_identical, readable, subclass_of
+from kbench.families.check.variants import Variant
 from kbench.families.family import CandidateError
 from kbench.timing.case import Arguments
 
@@ -41,20 +42,27 @@ class Judge:
                 raise CandidateError(f"it overwrote {label}, which the reference leaves alone")
 
     def error_of(
-        self, actual: Named, expected: Named, arguments: Arguments, seed: int | None = None, is_usual: bool = True
+        self,
+        actual: Named,
+        expected: Named,
+        arguments: Arguments,
+        seed: int | None = None,
+        variant: Variant | None = None,
     ) -> float | None:
         """The worst error, relative to the scale; None if all outputs are random and only plausible.
 
-        `is_usual` says that the arguments are as the problem draws them.
+        `variant` is what was done to the arguments that the problem drew.
         """
         _check_forms(actual, expected)
+        is_usual, is_harsh = variant is None, variant is not None and variant.is_harsh
         least_scales = self.oracle.least_scales if is_usual else {}
         errors, doubts = {}, {}
         for label, wanted in expected.items():
             if isinstance(wanted, torch.Tensor):
                 found = distance(actual[label], wanted, least_scales.get(label, 0.0))
                 errors[label] = found.typical if is_exact(wanted) else found.worst
-                if not (limits := ErrorLimits.of_type(wanted, self._tolerance)).allow(found):
+                limits = ErrorLimits.of_type(wanted, self._tolerance)
+                if not limits.allow(found) and not (is_harsh and GROSS_ERROR.allow(found)):
                     doubts[label] = limits.objection(actual[label], wanted, found)
 
         if by_chance := {label: actual[label] for label in doubts if label in self.oracle.random_labels}:

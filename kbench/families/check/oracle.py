@@ -26,6 +26,7 @@ from kbench.timing.case import Arguments
 from kbench.torch_private import map_leaves, map_tensors, write_count
 
 _SCALE_DRAWS = 4
+_REDUCTION_RATIO = 16
 _RUNS_TO_SEE_CHANCE = 8
 _NUDGE_OF_16_BITS, _NUDGE_OF_WIDER = 0.25, 8  # in rounding steps; wide types gather error over their sums
 
@@ -42,6 +43,8 @@ class Oracle:
         if all(tensor.numel() and not is_exact(tensor) and tensor.isnan().all() for tensor in tensors.values()):
             raise BadInputError("the reference returns only NaN for these inputs, so nothing can be checked")
         self.random_labels = self._find_random(arguments, seed, first)
+        largest_input = max((tensor.numel() for tensor in input_tensors(arguments).values()), default=0)
+        self.is_reduction = all(_REDUCTION_RATIO * tensor.numel() <= largest_input for tensor in tensors.values())
         # One draw says little about the scale of a few values: a sum may land near zero.
         few = [label for label, tensor in tensors.items() if tensor.numel() <= FEW_ELEMENTS]
         del arguments, first, tensors

@@ -47,6 +47,9 @@ class ErrorLimits:
         return f"the typical error is {found.typical:.2g} of the scale, and {self.typical:.2g} is allowed; {element}"
 
 
+GROSS_ERROR = ErrorLimits(worst=1 / 8, typical=1 / 64)
+
+
 @dataclass(frozen=True)
 class PreciseOutput:
     """One output of the reference, computed in float64."""

@@ -69,7 +69,7 @@ class Trials:
                 return  # both refuse these values
             raise
         if (expected := self._expected_if_valid(arguments, seed)) is not None:
-            self.judge.error_of(actual, expected, arguments, seed, is_usual=False)
+            self.judge.error_of(actual, expected, arguments, seed, variant)
 
     def _expected_if_valid(self, arguments: Arguments, seed: int) -> Named | None:
         try:

@@ -20,6 +20,7 @@ class Variant(NamedTuple):
     wording: str
     labels: Sequence[str]  # of the inputs that it changes
     change: Callable[[torch.Tensor], object]
+    is_harsh: bool = False  # right algorithms round very differently on such values, so only gross errors count
 
     def applied_to(self, arguments: Arguments) -> Arguments:
         changed = copy_of(arguments)  # the problem may hand out a tensor that it keeps
@@ -29,16 +30,17 @@ class Variant(NamedTuple):
         return changed
 
 
-def variants_of(labels: Sequence[str]) -> list[Variant]:
+def variants_of(labels: Sequence[str], is_reduction: bool = False) -> list[Variant]:
     """Inputs are negated one at a time, since two signs cancel in a product."""
     if not labels:
         return []
+    spikes = Variant(f"with {_SPIKE_COUNT} values of each input times {_SPIKE_FACTOR}", labels, _add_spikes, True)
     return [
         *(Variant(f"with {label} negated", [label], torch.Tensor.neg_) for label in labels[:_MOST_NEGATED]),
         Variant("with the inputs times 4", labels, functools.partial(torch.Tensor.mul_, other=4)),
         Variant("with the inputs over 64", labels, functools.partial(torch.Tensor.div_, other=64)),
-        Variant(f"with {_OUTLIER_SHARE:.0%} of the input values times {_OUTLIER_FACTOR}", labels, _add_outliers),
-        Variant(f"with {_SPIKE_COUNT} values of each input times {_SPIKE_FACTOR}", labels, _add_spikes),
+        Variant(f"with {_OUTLIER_SHARE:.0%} of the input values times {_OUTLIER_FACTOR}", labels, _add_outliers, True),
+        *([spikes] if is_reduction else []),
     ]
 
 
