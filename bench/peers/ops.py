@@ -27,7 +27,7 @@ SMALL = {
     "gemm": {"m": 24, "n": 96, "k": 768},
     "attention": {"heads": 2, "length": 128},
     "softmax": {"rows": 8, "dim": 32000},
-    "conv2d": {"channels": 64},
+    "conv2d": {"channels": 8},
     "cross_entropy": {"rows": 8, "classes": 32000},
 }
 

@@ -70,7 +70,8 @@ def command(**options: Any) -> None:
         scored = [(folder, own) for folder, own in zip(run.folder_of, by_job, strict=True) if folder]
         sections.append(fast_p_table(scored, run.problem_count, output.markdown))
     for job, own in zip(run.jobs, by_job, strict=True):
-        sections += trace_lines(job.timing.trace, own) if job.timing.trace and Path(job.timing.trace).exists() else []
+        if job.timing.trace and Path(job.timing.trace).exists():  # a process that crashed wrote none
+            sections += trace_lines(job.timing.trace, own)
     try:
         output.publish(measured_or_failed(results), sections, with_warnings=False)
     finally:

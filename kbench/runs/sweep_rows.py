@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from kbench.report.sweep import SweepRow
 from kbench.results.cases import by_case, environment_of
 from kbench.results.metrics import table_metrics
-from kbench.results.result import Result
+from kbench.results.result import Params, Result
 from kbench.runs.sweep_file import Point, Sweep, SweepJob
 
 _TELLING_PARAMS = ("backend", "copies")  # one command can give several results
@@ -22,9 +22,14 @@ def sweep_rows(sweep: Sweep, results_of: Mapping[SweepJob, Sequence[Result]]) ->
     rows = []
     for point, results in at_point.items():
         for key, runs in by_case(results).items():
-            coordinates = dict(point.coordinates)
-            coordinates |= {name: runs[0].params[name] for name in _TELLING_PARAMS if name in runs[0].params}
+            coordinates = dict(point.coordinates) | _within_command(runs[0])
             if names_device:
                 coordinates["hardware"] = key.hardware
             rows.append(SweepRow(coordinates, runs, metrics))
     return rows
+
+
+def _within_command(result: Result) -> Params:
+    if "candidate" in result.params:  # `kbench ops` has axes of its own
+        return {"benchmark": result.name, **result.params}
+    return {name: result.params[name] for name in _TELLING_PARAMS if name in result.params}

@@ -1,5 +1,6 @@
 """`kbench ops`: its tables, its files and its refusals."""
 
+import contextlib
 import importlib
 import json
 import subprocess
@@ -8,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 import kbench
 from kbench.cli.command_lines import command_line
@@ -17,6 +17,8 @@ from kbench.ops.axes import points_of
 from kbench.ops.family import OpsFamily
 from kbench.ops.job import BUILT_IN, OpsJob, parse_overrides
 from kbench.ops.load import sources_of
+from kbench.runs.sweep_file import Point, Sweep, SweepJob
+from kbench.runs.sweep_rows import sweep_rows
 from kbench.timing.devices.choose import open_device
 from kbench.timing.settings import Settings
 
@@ -171,11 +173,20 @@ def test_built_in_counts(name):
     family, device = getattr(importlib.import_module(f"kbench.ops.built_in.{name}"), name), open_device("cpu")
     problem = family.problem_at(points_of(family.axes, {}, device)[0], device)
     arguments = problem.draw()
-    with FlopCounterMode(display=False) as counter:
+    is_product = name in ("gemm", "conv2d")
+    with torch.profiler.profile(with_flops=True) if is_product else contextlib.nullcontext() as profile:
         output = problem.reference(*arguments)
     assert problem.bytes == sum(tensor.nbytes for tensor in (*arguments, output))
-    if name in ("gemm", "conv2d"):
-        assert problem.flops == counter.get_total_flops()
+    if is_product:
+        assert problem.flops == sum(event.flops for event in profile.events())
+
+
+def test_a_sweeps_rows_name_their_shape_and_candidate():
+    point = Point(("ops", "copy"), {"command": "ops copy"})
+    results = rows_in_this_process("rms_norm", EXAMPLES / "ops_rms_norm.py:by_norm", rows=[2, 3], dim=[8])
+    rows = sweep_rows(Sweep([point]), {SweepJob(point, 0): results})
+    shown = [(row.coordinates["rows"], row.coordinates["candidate"]) for row in rows]
+    assert shown == [(2, "reference"), (2, "ops_rms_norm"), (3, "reference"), (3, "ops_rms_norm")]
 
 
 def test_overrides_in_a_sweep():
