@@ -42,7 +42,7 @@ class CheckedLineup(Lineup):
         settings: Settings,
         identify: Identify,
         step_of: Callable[[Callable[..., Any]], Step],
-        slot_count: int | None = None,
+        slot_draws: Sequence[Callable[[], Arguments]] = (),
     ) -> None:
         self._problem, self._step_of = problem, step_of
         self._errors: dict[Audit, float | None] = {}
@@ -52,7 +52,7 @@ class CheckedLineup(Lineup):
         input_bytes = sum(tensor.nbytes for tensor in tensors)
         device = open_device(settings.device or next((tensor.device for tensor in tensors), "cpu"))
         check_fits(input_bytes, device, held_bytes=input_bytes)
-        slot_count = slot_count or max(1, min(_MOST_SLOTS, _MOST_ROTATION_BYTES // max(1, input_bytes)))
+        slot_count = len(slot_draws) or max(1, min(_MOST_SLOTS, _MOST_ROTATION_BYTES // max(1, input_bytes)))
         self._roofline = Roofline(problem, settings, _main_dtype(tensors), slot_count * input_bytes)
         varied = self._inputs_to_vary(sample)
         del sample, tensors
@@ -60,7 +60,7 @@ class CheckedLineup(Lineup):
         oracle = Oracle(step_of(problem.reference), problem.draw)
         self._notices = flaws_of(oracle, problem.draw)
         start_s = time.perf_counter()
-        rotation = Rotation(problem.draw, slot_count, needs_fixed_addresses=settings.cuda_graph)
+        rotation = Rotation(slot_draws or [problem.draw] * slot_count, needs_fixed_addresses=settings.cuda_graph)
         self._draw_us = (time.perf_counter() - start_s) * 1e6 / slot_count
         variants = variants_of(varied, oracle.is_reduction)
         self._trials = Trials(Judge(oracle, problem.tolerance), rotation, Seal(), variants)

@@ -9,7 +9,7 @@ import msgspec
 
 from kbench.errors import BadInputError
 from kbench.families.check.steps import ForwardStep
-from kbench.families.check.variants import rescaled_in_turn
+from kbench.families.check.variants import rescaling
 from kbench.families.checked import CheckedLineup
 from kbench.families.family import Candidate, Family, Lineup
 from kbench.families.problem import Problem
@@ -85,9 +85,10 @@ class _CheckedFunctions(Family):
             raise BadInputError(f"reference={reference!r} is none of the functions: {', '.join(map(str, functions))}")
         for name, fn in functions.items():
             Case(name=str(name), fn=fn, **shared)  # refuses what a plain measurement would
-        self._params, self._reference, self._given, self._setup = params, reference, shared["inputs"], shared["setup"]
+        self._params, self._reference, self._setup = params, reference, shared["setup"]
+        self._draws = [rescaling(arguments, check["vary_inputs"]) for arguments in shared["inputs"]]
         self._problem = Problem(
-            inputs=rescaled_in_turn(self._given, check["vary_inputs"]),
+            inputs=self._draws[0],
             reference=functions[reference],
             candidates={str(name): fn for name, fn in functions.items() if name != reference},
             bytes=shared["bytes"],
@@ -100,7 +101,7 @@ class _CheckedFunctions(Family):
             return candidate or str(self._reference), dict(self._params)
 
         step_of = functools.partial(ForwardStep, setup=self._setup)
-        return [CheckedLineup(self._problem, self.settings, identify, step_of, slot_count=len(self._given))]
+        return [CheckedLineup(self._problem, self.settings, identify, step_of, self._draws)]
 
 
 class _Functions(Family):

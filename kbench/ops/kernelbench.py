@@ -28,12 +28,13 @@ class KernelBenchProblem(ProblemSource):
 
     def __init__(self, path: Path, overrides: Mapping[str, Any]) -> None:
         self.name, self._path = path.stem, path
+        self._modules: dict[tuple[Path, str], ModuleType] = {}
         constants = constant_names(syntax_of(path))
         self.settable = list(dict.fromkeys([*constants, "dtype"]))
         self.axes = {name: [torch.float32 if name == "dtype" else None] for name in overrides if name in self.settable}
 
     def problem_at(self, point: Mapping[str, Any], device: Device) -> Problem:
-        self._module = module = _load(self._path, point)
+        self._module = module = self._load(self._path, point)
         check_fits(self._size_bytes(), device)
 
         def inputs() -> Any:
@@ -44,10 +45,18 @@ class KernelBenchProblem(ProblemSource):
 
     def candidate_at(self, location: str, point: Mapping[str, Any], device: Device) -> Callable[..., Any]:
         path, chosen = split_location(location)
-        model_class = getattr(_load(path, point), chosen or "ModelNew", None)
+        model_class = getattr(self._load(path, point), chosen or "ModelNew", None)
         if model_class is None:
             raise BadInputError(f"{path.name} has no class {chosen or 'ModelNew'}")
         return self._built(model_class, point, device)
+
+    def _load(self, path: Path, point: Mapping[str, Any]) -> ModuleType:
+        """Candidates often repeat the problem's constants, so they get the same overrides."""
+        values = {name: value for name, value in point.items() if name != "dtype"}
+        key = path, repr(values)
+        if key not in self._modules:  # a file may build or register operators as it loads
+            self._modules[key] = load_module(str(path), functools.partial(override_constants, values))
+        return self._modules[key]
 
     def _built(self, model_class: Any, point: Mapping[str, Any], device: Device) -> torch.nn.Module:
         """Weights match only because each constructor starts from the same seed. Models stay in training mode."""
@@ -64,12 +73,6 @@ class KernelBenchProblem(ProblemSource):
         with contextlib.suppress(Exception), torch.device("meta"):
             return sum(tensor.nbytes for tensor in tensors_in(list(self._module.get_inputs())))
         return 0
-
-
-def _load(path: Path, point: Mapping[str, Any]) -> ModuleType:
-    """Candidates often repeat the problem's constants, so they get the same overrides."""
-    values = {name: value for name, value in point.items() if name != "dtype"}
-    return load_module(str(path), functools.partial(override_constants, values))
 
 
 def _made_on(device: Device) -> contextlib.AbstractContextManager[Any]:

@@ -282,3 +282,14 @@ def test_measure_all_takes_no_speedup_across_cases():
     assert "outputs_differ" in repr(results)
     noise = kbench.measure_all({"a": lambda: torch.randn(99), "b": lambda: torch.randn(99)}, **QUICK)
     assert all(notice.code != "outputs_differ" for notice in noise["a"].warnings)
+
+
+def test_every_row_is_timed_on_the_same_sizes():
+    sizes = {"a": [], "b": []}
+
+    def noting(name):
+        return lambda x: (gc.isenabled() or sizes[name].append(len(x)), -x)[1]
+
+    inputs = [(torch.rand(size),) for size in (70, 80, 90)]
+    kbench.measure_all({name: noting(name) for name in sizes}, inputs=inputs, reference="a", **QUICK | {"iters": 7})
+    assert sizes["a"] == sizes["b"] == [70, 80, 90, 70, 80, 90, 70]

@@ -156,7 +156,7 @@ def test_candidate_files_forward_and_backward(tmp_path, monkeypatch, text, error
     write(tmp_path / "new.py", text)
     rows = rows_in_this_process(tmp_path / "problem.py", tmp_path / "new.py", "both", batch=[4])
     assert [row.params["candidate"] for row in rows] == ["reference", "new"] * 2
-    assert all(error in row.error if error else row.wall_time_us for row in rows[1::2])
+    assert error in rows[1].error if error else all(row.wall_time_us for row in rows)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off beside a GPU")

@@ -59,8 +59,8 @@ class Audit:
 
     def renew_inputs(self) -> None:
         reseed()
-        for slot in range(len(self._rotation.slots)):
-            self._rotation.fill(slot, self._rotation.draw())
+        for slot, draw in enumerate(self._rotation.draws):
+            self._rotation.fill(slot, draw())
 
     def before_call(self, number: int, calls_left: int) -> bool:
         self._first_calls_left = 0
@@ -100,7 +100,8 @@ class Audit:
         self._round_size, self._position, self._picked_position = size, 0, private_random.randrange(size)
         reseed()
         for position in range(size):
-            slot, arguments = (first + position) % len(self._rotation.slots), self._rotation.draw()
+            slot = (first + position) % len(self._rotation.slots)
+            arguments = self._rotation.draws[slot]()
             self._rotation.fill(slot, arguments)
             if position == self._picked_position:
                 self._picked_slot, self._original = slot, arguments

@@ -1,6 +1,6 @@
 """The argument tuples that calls cycle through. The tensors stay, and their values change."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from kbench.timing.case import Arguments
 class Rotation:
     """All candidates share it, so it takes the memory of one."""
 
-    def __init__(self, draw: Callable[[], Arguments], slot_count: int, needs_fixed_addresses: bool) -> None:
-        self.draw = draw
-        self.slots = [copy_of(draw()) for _ in range(slot_count)]
+    def __init__(self, draws: Sequence[Callable[[], Arguments]], needs_fixed_addresses: bool) -> None:
+        self.draws = draws  # one for each slot, since slots may differ in size
+        self.slots = [copy_of(draw()) for draw in draws]
         self.next_slot = 0  # for a step that picks its own arguments
         self._needs_fixed_addresses = needs_fixed_addresses
 
@@ -32,7 +32,7 @@ class Rotation:
 
     def discard(self) -> None:
         """After a candidate that may have changed more than values, such as strides, or holds on to the tensors."""
-        self.slots[:] = [copy_of(self.draw()) for _ in self.slots]
+        self.slots[:] = [copy_of(draw()) for draw in self.draws]
 
 
 def _fits(old: Any, new: Any) -> bool:

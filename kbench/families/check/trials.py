@@ -48,13 +48,13 @@ class Trials:
             except CandidateError as error:
                 raise CandidateError(f"{variant.wording}, {error}") from error
         if len(self.rotation.slots) > 1:
-            self._check_does_not_work_ahead(step)
+            self._check_every_slot(step)
         if self.judge.oracle.random_labels:
             self._check_is_random(step)
         return max((error for error in errors if error is not None), default=None)
 
     def _usual_trial(self, step: Step, is_first: bool = False, slot: int = 0) -> float | None:
-        arguments, seed = self._draw(), reseed()
+        arguments, seed = self._draw(slot), reseed()
         actual = self._call(step, arguments, seed, is_first, slot)
         return self.judge.error_of(actual, self.judge.oracle.outputs(arguments, seed), arguments, seed)
 
@@ -79,9 +79,9 @@ class Trials:
         tensors = [leaf for leaf in expected.values() if isinstance(leaf, torch.Tensor)]
         return expected if all(map(is_finite, tensors)) else None
 
-    def _check_does_not_work_ahead(self, step: Step) -> None:
-        """Once it has seen two argument tuples, a call on the first could compute the answer for the second too."""
-        for slot in (1, 0, 1):
+    def _check_every_slot(self, step: Step) -> None:
+        """Then two again: by now, a call on the first could work ahead on the second, before its values change."""
+        for slot in (*range(1, len(self.rotation.slots)), 0, 1):
             self._usual_trial(step, slot=slot)
 
     def _check_is_random(self, step: Step) -> None:
@@ -91,9 +91,9 @@ class Trials:
             if first[label].numel() > FEW_ELEMENTS and is_identical(first[label], second[label]):
                 raise CandidateError(f"{label} is the same in every call, and the reference's is random")
 
-    def _draw(self) -> Arguments:
+    def _draw(self, slot: int = 0) -> Arguments:
         reseed()
-        return self.rotation.draw()
+        return self.rotation.draws[slot]()
 
     def _call(self, step: Step, arguments: Arguments, seed: int, is_first: bool = False, slot: int = 0) -> Named:
         """A first call may compile, and start a pool of threads."""

@@ -1,7 +1,6 @@
 """Changes to a problem's inputs that show up a kernel which is right only for their usual range."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -49,18 +48,14 @@ def free_inputs(arguments: Arguments) -> dict[str, torch.Tensor]:
     return {label: tensor for label, tensor in input_tensors(arguments).items() if _is_free(tensor)}
 
 
-def rescaled_in_turn(given: Sequence[Arguments], varies: bool) -> Callable[[], Arguments]:
-    """New values from a fixed list. A factor a little under one keeps signs, order, zeros and ranges."""
-    turns = itertools.cycle([(arguments, list(free_inputs(arguments)) if varies else []) for arguments in given])
+def rescaling(arguments: Arguments, varies: bool) -> Callable[[], Arguments]:
+    """Draws new values from fixed ones. A factor a little under one keeps signs, order, zeros and ranges."""
 
     def shrink(tensor: torch.Tensor) -> Any:
         return tensor.mul_(private_random.uniform(0.5, 1))
 
-    def draw() -> Arguments:
-        arguments, labels = next(turns)
-        return Variant("", labels, shrink).applied_to(arguments)
-
-    return draw
+    labels = list(free_inputs(arguments)) if varies else []
+    return functools.partial(Variant("rescaled", labels, shrink).applied_to, arguments)
 
 
 def _is_free(tensor: torch.Tensor) -> bool:
