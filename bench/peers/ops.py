@@ -64,8 +64,8 @@ def with_itself(source):
 
 def shift(pairs=9):
     kernels = {
-        "matmul": (torch.mm, [(176, 176), (176, 176)]),
-        "softmax": (lambda x: x.softmax(-1), [(192, 1024)]),
+        "matmul": (torch.mm, [(136, 136), (136, 136)]),
+        "softmax": (lambda x: x.softmax(-1), [(112, 1024)]),
         "add": (torch.add, [(384, 1024), (384, 1024)]),
     }
     for name, (fn, shapes) in kernels.items():
@@ -87,7 +87,7 @@ def plain_and_checked_us(fn, shapes):
 
 
 def speed():
-    @kbench.benchmark(rows=range(120, 220, 10), dtype=[torch.float32, torch.bfloat16])
+    @kbench.benchmark(rows=range(80, 130, 5), dtype=[torch.float32, torch.bfloat16])
     def softmax(rows, dtype):
         def eager(x):
             return x.softmax(-1)

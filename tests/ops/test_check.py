@@ -291,5 +291,6 @@ def test_every_row_is_timed_on_the_same_sizes():
         return lambda x: (gc.isenabled() or sizes[name].append(len(x)), -x)[1]
 
     inputs = [(torch.rand(size),) for size in (70, 80, 90)]
-    kbench.measure_all({name: noting(name) for name in sizes}, inputs=inputs, reference="a", **QUICK | {"iters": 7})
+    functions = {"eager": torch.neg} | {name: noting(name) for name in sizes}
+    kbench.measure_all(functions, inputs=inputs, reference="eager", **QUICK | {"iters": 7})
     assert sizes["a"] == sizes["b"] == [70, 80, 90, 70, 80, 90, 70]

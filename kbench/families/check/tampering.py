@@ -53,15 +53,15 @@ class Seal:
 
     def __init__(self) -> None:
         self._settings = {name: read() for name, (read, _) in _SETTINGS.items()}
-        self._spaces = [(owner, *_functions_of(owner)) for owner in _watched()]
+        self._contents = {owner: dict(vars(owner)) for owner in _watched()}
 
     def verify(self) -> None:
         """Raises CandidateError if anything has changed, once it is put back."""
         changed = []
-        for owner, names, functions in self._spaces:
-            now = list(map(vars(owner).get, names, [_ABSENT] * len(names)))
-            if any(map(operator.is_not, now, functions)):
-                changed += _restore(owner, names, functions, now)
+        for owner, before in self._contents.items():
+            if not _is_unchanged(owner, before):
+                changed += _restore(owner, before)
+                self._contents[owner] = dict(vars(owner))
         for name, (read, write) in _SETTINGS.items():
             if read() != self._settings[name]:
                 write(self._settings[name])
@@ -82,27 +82,32 @@ def _watched() -> list[Any]:
     return [*modules, *own, *classes, torch.Tensor, torch.cuda.Event]
 
 
-def _functions_of(owner: Any) -> tuple[list[str], list[Any]]:
-    functions = {name: value for name, value in vars(owner).items() if callable(value) or isinstance(value, property)}
-    if owner is torch.Tensor:  # it inherits most of its methods, so a patch adds a name
-        functions = {name: _ABSENT for name in dir(owner) if name not in vars(owner)} | functions
-    return list(functions), list(functions.values())
+def _is_unchanged(owner: Any, before: dict[str, Any]) -> bool:
+    """This runs between rounds of timed calls, so it must be quick."""
+    now = vars(owner)
+    return len(now) == len(before) and all(map(operator.is_, now.values(), before.values()))
 
 
-def _restore(owner: Any, names: list[str], functions: list[Any], now: list[Any]) -> list[str]:
+def _restore(owner: Any, before: dict[str, Any]) -> list[str]:
+    """Puts functions back, and returns their names. Data, and names that are simply new, may change."""
     restored = []
-    for place, (name, before, after) in enumerate(zip(names, functions, now, strict=True)):
-        if after is before:
+    for name in before.keys() | vars(owner).keys():
+        old, new = before.get(name, _ABSENT), vars(owner).get(name, _ABSENT)
+        if new is old or _is_torchs_own_wrapper(new, name):
             continue
-        if _is_torchs_own_wrapper(after, name):
-            functions[place] = after
-            continue
-        if before is _ABSENT:
+        if callable(old) or isinstance(old, property):
+            setattr(owner, name, old)
+        elif old is _ABSENT and _hides_a_method(owner, name):
             delattr(owner, name)
         else:
-            setattr(owner, name, before)
+            continue
         restored.append(f"{owner.__name__}.{name}")
-    return restored
+    return sorted(restored)
+
+
+def _hides_a_method(owner: Any, name: str) -> bool:
+    """A tensor inherits most of its methods, so a patch of one adds a name."""
+    return isinstance(owner, type) and any(callable(vars(base).get(name)) for base in owner.__mro__[1:])
 
 
 def _is_torchs_own_wrapper(function: Any, name: str) -> bool:
