@@ -33,6 +33,7 @@ from kbench.timing.devices.device import Device
 from kbench.timing.first_call import first_call
 from kbench.timing.settings import Settings
 from kbench.timing.tracing import Timed
+from kbench.timing.tuning import without_tuning
 from kbench.torch_private import map_tensors, recording_compiled_kernels, tensors_in
 from kbench.units import counted, significant, time_text
 
@@ -83,6 +84,7 @@ class _UnderLoad(Lineup):
             pipeline = stack.enter_context(contextlib.closing(Pipeline(case.fn, self._device, load.num_workers)))
             start_unix_ns = time.time_ns()
             outputs_alone = self._warm_up(pipeline, case.inputs, stack)
+            stack.enter_context(without_tuning())
             warmup_unix_ns = start_unix_ns, time.time_ns()
             with sampling_utilisation(self._device) as readings:
                 traffic = _send(pipeline, case.inputs, load, load.num_iters)
