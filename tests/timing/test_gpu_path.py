@@ -98,6 +98,7 @@ def test_kernel_time_is_the_union_and_wall_time_comes_before_the_profiler(gpu):
 
 def test_all_wall_times_precede_every_capture(gpu):
     kbench.measure_all({"a": gpu.call, "b": gpu.call}, warmup_ms=1, budget_ms=30, device="cuda")
+    del gpu.log[-2:]  # one untimed call of each, to compare their outputs
     assert [phase for phase, _ in itertools.groupby(gpu.log)] == ["plain", "profiled"]
 
 

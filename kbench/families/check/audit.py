@@ -94,7 +94,7 @@ class Audit:
         """Over the places in a round. Outside load only lengthens calls, so each place's quickest one stands for it."""
         by_place = self._wall_us_by_position.values()
         usual_us = [min(times_us) for times_us in by_place if len(times_us) >= _LEAST_ROUNDS]
-        return (statistics.fmean(usual_us), statistics.median(usual_us)) if usual_us else None
+        return (statistics.fmean(usual_us), statistics.median_low(usual_us)) if usual_us else None
 
     def _begin_round(self, first: int, size: int) -> None:
         self._round_size, self._position, self._picked_position = size, 0, private_random.randrange(size)
