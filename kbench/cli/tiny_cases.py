@@ -29,6 +29,7 @@ class TinyCase:
 TINY_CASES = (
     TinyCase(f"{_EMBEDDINGS} --trace-url trace.json"),
     TinyCase(f"model mlp {_QUICK} --json model.json --save"),
+    TinyCase(f"ops softmax --no-compile --mode both --set rows=64 --set dim=256 {_QUICK}"),
     TinyCase("pipeline mlp --device {device} --num-iters 10 --output-file pipeline.csv"),
     TinyCase(
         "serve --config-file server.yaml --port 0 --device {device}",
