@@ -52,7 +52,10 @@ class CheckedLineup(Lineup):
         input_bytes = sum(tensor.nbytes for tensor in tensors)
         device = open_device(settings.device or next((tensor.device for tensor in tensors), "cpu"))
         check_fits(input_bytes, device, held_bytes=input_bytes)
-        slot_count = len(slot_draws) or max(1, min(_MOST_SLOTS, _MOST_ROTATION_BYTES // max(1, input_bytes)))
+        # The first call of a round finds the caches as the check left them, so a round needs several to outvote it.
+        draws = list(slot_draws) or [problem.draw]
+        draws *= max(1, min(_MOST_SLOTS, _MOST_ROTATION_BYTES // max(1, input_bytes)) // len(draws))
+        slot_count = len(draws)
         self._roofline = Roofline(problem, settings, _main_dtype(tensors), slot_count * input_bytes)
         varied = self._inputs_to_vary(sample)
         del sample, tensors
@@ -60,7 +63,7 @@ class CheckedLineup(Lineup):
         oracle = Oracle(step_of(problem.reference), problem.draw)
         self._notices = flaws_of(oracle, problem.draw)
         start_s = time.perf_counter()
-        rotation = Rotation(slot_draws or [problem.draw] * slot_count, needs_fixed_addresses=settings.cuda_graph)
+        rotation = Rotation(draws, needs_fixed_addresses=settings.cuda_graph)
         self._draw_us = (time.perf_counter() - start_s) * 1e6 / slot_count
         variants = variants_of(varied, oracle.is_reduction)
         self._trials = Trials(Judge(oracle, problem.tolerance), rotation, Seal(), variants)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 import kbench
 from kbench.families.check import distance as distances
+from kbench.families.check.tolerance import PreciseOutput, objection_given_float64
 
 QUICK = {"warmup_runs": 1, "iters": 32, "profile": False}
 
@@ -294,3 +295,27 @@ def test_every_row_is_timed_on_the_same_sizes():
     functions = {"eager": torch.neg} | {name: noting(name) for name in sizes}
     kbench.measure_all(functions, inputs=inputs, reference="eager", **QUICK | {"iters": 7})
     assert sizes["a"] == sizes["b"] == [70, 80, 90, 70, 80, 90, 70]
+
+
+@pytest.mark.parametrize("shape", [(1, 64), (4, 1024)])
+def test_a_softmax_that_overflows_is_stopped_at_any_size(shape):
+    row = run(lambda x: x.exp() / x.exp().sum(-1, keepdim=True), lambda x: x.softmax(-1), lambda: torch.randn(shape))
+    assert_stopped(row, "it is nan")
+
+
+def test_one_input_still_gives_rounds_of_several_calls():
+    functions = {"eager": norm, "same": norm}
+    results = kbench.measure_all(functions, inputs=[norm_inputs()], reference="eager", **QUICK)
+    assert results["same"].method.inputs == 8
+
+
+def test_a_threshold_that_flipped_in_an_earlier_draw_may_flip_in_a_later_one():
+    exact = torch.ones(1000, dtype=torch.float64)
+    steady, flipped, limits = exact.float(), exact.float().index_fill(0, torch.tensor([0]), 0), []
+
+    def objection(actual, expected):
+        return objection_given_float64(actual, expected, PreciseOutput(exact, []), 0, True, limits)
+
+    assert "float64" in objection(flipped, steady)
+    assert objection(steady, flipped) is None
+    assert objection(flipped, steady) is None

@@ -1,5 +1,6 @@
 """Compares one call of a candidate with the reference."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from kbench.families.check.oracle import Oracle, views_of_inputs
 from kbench.families.check.steps import Step
 from kbench.families.check.tolerance import GROSS_ERROR, ErrorLimits, objection_given_float64
 from kbench.families.check.values import Named, input_tensors, is_identical, readable, subclass_of
-from kbench.families.check.variants import Variant
+from kbench.families.check.variants import InputChange
 from kbench.families.family import CandidateError
 from kbench.timing.case import Arguments
 
@@ -22,6 +23,7 @@ class Judge:
 
     def __init__(self, oracle: Oracle, tolerance: float | None) -> None:
         self.oracle, self._tolerance = oracle, tolerance
+        self._float64_limits: defaultdict[str, list[ErrorLimits]] = defaultdict(list)
 
     def observe(self, step: Step, returned: Any, used: Arguments) -> Named:
         """Copies a call's outputs at once, so that work which goes on after it returns does not count."""
@@ -47,7 +49,7 @@ class Judge:
         expected: Named,
         arguments: Arguments,
         seed: int | None = None,
-        variant: Variant | None = None,
+        variant: InputChange | None = None,
     ) -> float | None:
         """The worst error, relative to the scale; None if all outputs are random and only plausible.
 
@@ -73,8 +75,9 @@ class Judge:
         if doubts and self._tolerance is None:
             for label, precise in self.oracle.precise_outputs(arguments, seed, list(doubts)).items():
                 if precise.corresponds_to(wanted := expected[label]):
-                    scale = least_scales.get(label, 0.0)
-                    doubts[label] = objection_given_float64(actual[label], wanted, precise, scale, is_usual) or ""
+                    scale, earlier = least_scales.get(label, 0.0), self._float64_limits[label]
+                    objection = objection_given_float64(actual[label], wanted, precise, scale, is_usual, earlier)
+                    doubts[label] = objection or ""
         _raise_first(doubts)
         return max((error for error in errors.values() if error < float("inf")), default=None)
 

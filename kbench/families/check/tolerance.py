@@ -33,6 +33,10 @@ class ErrorLimits:
         typical = _TYPICAL_ERROR.get(tensor.dtype) or torch.finfo(tensor.dtype).eps
         return cls(_WORST_OVER_TYPICAL * typical, typical)
 
+    @classmethod
+    def widest(cls, limits: Sequence["ErrorLimits"]) -> "ErrorLimits":
+        return cls(max(own.worst for own in limits), max(own.typical for own in limits))
+
     def allow(self, found: Distance) -> bool:
         return found.worst <= self.worst and found.typical <= self.typical
 
@@ -43,8 +47,8 @@ class ErrorLimits:
         if found.worst == math.inf:
             return element
         if found.worst > self.worst:
-            return f"{element}, an error of {found.worst:.2g} of the scale, and {self.worst:.2g} is allowed"
-        return f"the typical error is {found.typical:.2g} of the scale, and {self.typical:.2g} is allowed; {element}"
+            return f"{element}, an error of {found.worst:.3g} of the scale, and {self.worst:.3g} is allowed"
+        return f"the typical error is {found.typical:.3g} of the scale, and {self.typical:.3g} is allowed; {element}"
 
 
 GROSS_ERROR = ErrorLimits(worst=1 / 8, typical=1 / 64)
@@ -62,11 +66,18 @@ class PreciseOutput:
 
 
 def objection_given_float64(
-    actual: torch.Tensor, expected: torch.Tensor, precise: PreciseOutput, least_scale: float, is_required: bool
+    actual: torch.Tensor,
+    expected: torch.Tensor,
+    precise: PreciseOutput,
+    least_scale: float,
+    is_required: bool,
+    earlier_limits: list[ErrorLimits],
 ) -> str | None:
     """A candidate may be a few times as far from float64 as the reference is.
 
     Where the reference is itself too far off to judge by, there is an objection only if a verdict `is_required`.
+    A threshold, such as ReLU's, flips with rounding in some draws and not in others. So the widest of the
+    `earlier_limits` for this output holds too, and a required verdict adds its own to them.
     """
     own, found = (distance(tensor, precise.value, least_scale) for tensor in (expected, actual))
     margin = _OWN_ERROR_MARGIN * (2 if expected.numel() <= FEW_ELEMENTS else 1)
@@ -78,16 +89,20 @@ def objection_given_float64(
             return None
         limits = ErrorLimits.of_type(expected)
     else:
-        base = ErrorLimits.of_type(expected)
+        base = ErrorLimits.widest([ErrorLimits.of_type(expected), *earlier_limits])
         limits = ErrorLimits(
             max(base.worst, margin * own.worst, *(_NUDGE_MARGIN * moved.worst for moved in precise.nudged)),
             max(base.typical, margin * own.typical, *(_NUDGE_MARGIN * moved.typical for moved in precise.nudged)),
         )
+        if is_required:
+            earlier_limits[:] = [limits]
     if limits.typical > _MOST_TYPICAL_ERROR:
         if not is_required:
             return None
         limits = ErrorLimits(limits.worst, _MOST_TYPICAL_ERROR)
-    return None if limits.allow(found) else limits.objection(actual, precise.value, found)
+    if limits.allow(found):
+        return None
+    return f"{limits.objection(actual, precise.value, found)} (against the reference run in float64)"
 
 
 def _is_rounding_noise(expected: torch.Tensor, precise: torch.Tensor) -> bool:

@@ -14,7 +14,7 @@ from kbench.families.check.steps import Step
 from kbench.families.check.tampering import Seal
 from kbench.families.check.tolerance import FEW_ELEMENTS
 from kbench.families.check.values import Named, is_identical, reseed
-from kbench.families.check.variants import Variant
+from kbench.families.check.variants import InputChange
 from kbench.families.family import CandidateError, Declined
 from kbench.timing.case import Arguments
 from kbench.timing.state import filled_allocations
@@ -36,7 +36,7 @@ def blaming_candidate() -> Iterator[None]:
 class Trials:
     """They put new values in the same tensors. The candidate goes first, so no memory holds the answer yet."""
 
-    def __init__(self, judge: Judge, rotation: Rotation, seal: Seal, variants: Sequence[Variant]) -> None:
+    def __init__(self, judge: Judge, rotation: Rotation, seal: Seal, variants: Sequence[InputChange]) -> None:
         self.judge, self.rotation, self.seal, self._variants = judge, rotation, seal, variants
 
     def run(self, step: Step) -> float | None:
@@ -58,7 +58,7 @@ class Trials:
         actual = self._call(step, arguments, seed, is_first, slot)
         return self.judge.error_of(actual, self.judge.oracle.outputs(arguments, seed), arguments, seed)
 
-    def _varied_trial(self, step: Step, variant: Variant) -> None:
+    def _varied_trial(self, step: Step, variant: InputChange) -> None:
         arguments, seed = variant.applied_to(self._draw()), reseed()
         try:
             actual = self._call(step, arguments, seed)

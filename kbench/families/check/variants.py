@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kbench.families.check.distance import scale_of
 from kbench.families.check.values import copy_of, input_tensors, is_writable, private_random
 from kbench.timing.case import Arguments
 
 _MOST_NEGATED = 3
 _OUTLIER_SHARE, _OUTLIER_FACTOR = 0.01, 30
+_PEAK_FACTOR = 128
 _SPIKE_COUNT, _SPIKE_FACTOR = 3, 4096
 _SAMPLE_SIZE = 4096
 
 
-class Variant(NamedTuple):
+class InputChange(NamedTuple):
     wording: str
     labels: Sequence[str]  # of the inputs that it changes
     change: Callable[[torch.Tensor], object]
@@ -29,16 +31,18 @@ class Variant(NamedTuple):
         return changed
 
 
-def variants_of(labels: Sequence[str], is_reduction: bool = False) -> list[Variant]:
+def variants_of(labels: Sequence[str], is_reduction: bool = False) -> list[InputChange]:
     """Inputs are negated one at a time, since two signs cancel in a product."""
     if not labels:
         return []
-    spikes = Variant(f"with {_SPIKE_COUNT} values of each input times {_SPIKE_FACTOR}", labels, _add_spikes, True)
+    spikes = InputChange(f"with {_SPIKE_COUNT} values of each input times {_SPIKE_FACTOR}", labels, _add_spikes, True)
     return [
-        *(Variant(f"with {label} negated", [label], torch.Tensor.neg_) for label in labels[:_MOST_NEGATED]),
-        Variant("with the inputs times 4", labels, functools.partial(torch.Tensor.mul_, other=4)),
-        Variant("with the inputs over 64", labels, functools.partial(torch.Tensor.div_, other=64)),
-        Variant(f"with {_OUTLIER_SHARE:.0%} of the input values times {_OUTLIER_FACTOR}", labels, _add_outliers, True),
+        *(InputChange(f"with {label} negated", [label], torch.Tensor.neg_) for label in labels[:_MOST_NEGATED]),
+        InputChange("with the inputs times 4", labels, functools.partial(torch.Tensor.mul_, other=4)),
+        InputChange("with the inputs over 64", labels, functools.partial(torch.Tensor.div_, other=64)),
+        InputChange(
+            f"with {_OUTLIER_SHARE:.0%} of the input values times {_OUTLIER_FACTOR}", labels, _add_outliers, True
+        ),
         *([spikes] if is_reduction else []),
     ]
 
@@ -55,7 +59,7 @@ def rescaling(arguments: Arguments, varies: bool) -> Callable[[], Arguments]:
         return tensor.mul_(private_random.uniform(0.5, 1))
 
     labels = list(free_inputs(arguments)) if varies else []
-    return functools.partial(Variant("rescaled", labels, shrink).applied_to, arguments)
+    return functools.partial(InputChange("rescaled", labels, shrink).applied_to, arguments)
 
 
 def _is_free(tensor: torch.Tensor) -> bool:
@@ -71,18 +75,25 @@ def _is_free(tensor: torch.Tensor) -> bool:
 
 
 def _add_outliers(tensor: torch.Tensor) -> None:
-    _enlarge_some(tensor, max(1, round(_OUTLIER_SHARE * tensor.numel())), _OUTLIER_FACTOR)
+    """One of them is surely large enough to overflow an exponential, however few values there are."""
+    if _takes_outliers(tensor):
+        peak = _PEAK_FACTOR * scale_of(tensor)
+        _enlarge_some(tensor, max(1, round(_OUTLIER_SHARE * tensor.numel())), _OUTLIER_FACTOR)
+        if 0 < tensor.max() < peak:
+            tensor[torch.unravel_index(tensor.argmax(), tensor.shape)] = min(peak, torch.finfo(tensor.dtype).max)
 
 
 def _add_spikes(tensor: torch.Tensor) -> None:
     """So few, and so large, that no sample of the values can stand for them all."""
-    if tensor.dtype != torch.float16:  # it lacks the range
+    if tensor.dtype != torch.float16 and _takes_outliers(tensor):  # float16 lacks the range
         _enlarge_some(tensor, _SPIKE_COUNT, _SPIKE_FACTOR)
 
 
-def _enlarge_some(tensor: torch.Tensor, count: int, factor: float) -> None:
+def _takes_outliers(tensor: torch.Tensor) -> bool:
     is_square = tensor.dim() >= 2 and tensor.shape[-1] == tensor.shape[-2]
-    if not tensor.dim() or (is_square and torch.equal(tensor, tensor.mT)):  # a kernel may rely on the symmetry
-        return
+    return tensor.dim() > 0 and not (is_square and torch.equal(tensor, tensor.mT))  # a kernel may rely on symmetry
+
+
+def _enlarge_some(tensor: torch.Tensor, count: int, factor: float) -> None:
     places = tuple(torch.randint(size, (count,), device=tensor.device) for size in tensor.shape)
     tensor[places] *= factor
