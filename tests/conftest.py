@@ -2,6 +2,7 @@ import http.server
 import importlib.util
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -17,6 +18,9 @@ os.environ.setdefault("KBENCH_CACHE_DIR", str(ROOT / ".kbench_cache"))
 os.environ.setdefault("KBENCH_TUNE", "0")  # or a GPU would spend seconds on each new table; tuning has its own tests
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
+
+# A shell starts a background job with Ctrl-C ignored, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

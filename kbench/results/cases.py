@@ -135,12 +135,13 @@ def full_labels(results: Sequence[Result]) -> list[str]:
 def short_labels(keys: Sequence[CaseKey]) -> list[str]:
     """For each case, its name and only what tells it from the others of that name. Labels are for people."""
     by_name = defaultdict(list)
-    for key in keys:
+    for key in dict.fromkeys(keys):
         by_name[key.name].append(key)
     labels: dict[CaseKey, str] = {}
     for group in by_name.values():
         labels |= zip(group, _labels_within_name(group), strict=True)
-    return numbered_apart([labels[key] for key in keys])
+    labels = dict(zip(labels, numbered_apart(labels.values()), strict=True))
+    return [labels[key] for key in keys]
 
 
 def numbered_apart(labels: Iterable[str]) -> list[str]:

@@ -212,11 +212,7 @@ def test_interruption_leaves_no_process_and_no_folder(project, tmp_path_factory,
     project(100, 110)
     before, scratch, pid_file = snapshot(), tmp_path_factory.mktemp("scratch"), tmp_path_factory.mktemp("pid") / "pid"
     command = [sys.executable, "-m", "kbench", "bisect", "HEAD~1", "HEAD", f"sleep 60 & echo $! > {pid_file}; wait"]
-    process = subprocess.Popen(
-        command,
-        env={**os.environ, "TMPDIR": str(scratch)},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
+    process = subprocess.Popen(command, env={**os.environ, "TMPDIR": str(scratch)})
     while process.poll() is None and not (pid_file.exists() and pid_file.read_text()):
         time.sleep(0.02)
     sleeper = psutil.Process(int(pid_file.read_text()))

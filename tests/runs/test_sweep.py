@@ -53,9 +53,7 @@ def started():
 
 def start_sweep(*flags):
     return subprocess.Popen(
-        [sys.executable, "-m", "kbench", "sweep", "s.toml", "--json", "-", *flags],
-        stdout=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        [sys.executable, "-m", "kbench", "sweep", "s.toml", "--json", "-", *flags], stdout=subprocess.PIPE
     )
 
 
