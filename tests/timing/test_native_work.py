@@ -255,3 +255,18 @@ def test_at_a_debuggers_prompt():
     typed = "p kbench.measure(lambda: a @ a, warmup_ms=1, iters=6).kernels[0].name\ncontinue\n"
     output = subprocess.run([sys.executable, "-c", program], input=typed, capture_output=True, text=True, check=True)
     assert "'numpy: a @ b'" in output.stdout and "went on" in output.stdout
+
+
+def test_sums_of_clocks_and_lengths_are_no_kernels_however_slow(monkeypatch):
+    """On a busy machine a cold bytecode can take as long as a small kernel."""
+    monkeypatch.setattr("kbench.timing.native.survey._SLOW_NS", 0)
+    monkeypatch.setattr("kbench.timing.native.survey._SURELY_SLOW_NS", 0)
+
+    def array():
+        return ARRAY
+
+    def fn():
+        return time.perf_counter() + len(ARRAY) - math.sqrt(float(2)), len(ARRAY) * array()
+
+    names = {kernel.name for kernel in kbench.measure(fn, **QUICK).kernels}
+    assert names & {"native: a + b", "native: a - b", "native: a * b"} == {"native: a * b"}

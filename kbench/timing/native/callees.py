@@ -106,6 +106,13 @@ def starts_lazy_work(callee: Any, first_argument: Any, caller: FrameType) -> boo
     return _holds_arrays(first_argument) or _is_native_function(first_argument, caller)
 
 
+def gives_a_number(callee: Any) -> bool:
+    """Whether this is a built-in whose result is no array, whatever it is given, as with len() or a clock."""
+    if type(callee) is BuiltinFunctionType:
+        return callee is len or (callee.__module__ in ("time", "math") and callee not in _HANDS_ON)
+    return callee is int or callee is float
+
+
 @functools.cache
 def _named(library: str, name: str, is_certain: bool = True) -> Callee | None:
     if library in (PYTHON, TORCH):

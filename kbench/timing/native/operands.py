@@ -7,7 +7,7 @@ variables, without running any of the user's code.
 import dis
 import inspect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from types import CodeType, FrameType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
@@ -59,14 +59,21 @@ def _argument(bytecode: bytes, offset: int) -> int:
     return bytecode[offset + 1] + (_argument(bytecode, offset - 2) << 8 if is_extended else 0)
 
 
-def operator_label(frame: FrameType, instructions: Sequence[dis.Instruction], offset: int) -> str | None:
-    """A kernel name such as "numpy: a @ b", or None if the interpreter or torch does the work."""
+def operator_label(
+    frame: FrameType, instructions: Sequence[dis.Instruction], offset: int, number_calls: Container[int]
+) -> str | None:
+    """A kernel name such as "numpy: a @ b", or None if the interpreter or torch does the work.
+
+    `number_calls` holds the offsets of the calls that are known to give a plain number.
+    """
     place = next(place for place, instruction in enumerate(instructions) if instruction.offset == offset)
     if instructions[place].opname in _ITERATIONS:
         return ITERATION_LABEL
     stack: list[Any] = []
     for instruction in instructions[max(0, place - _LOOK_BACK) : place]:
         _replay(instruction, stack, frame)
+        if instruction.offset in number_calls:
+            stack[-1] = 0
     operator = instructions[place]
     operands = [_UNKNOWN] if operator.is_jump_target else _take_operands(operator, stack)
     library = _library_of_value(_deciding_operand(operands))

@@ -10,7 +10,7 @@ from time import perf_counter_ns, process_time_ns
 from types import CodeType, FrameType
 from typing import Any
 
-from kbench.timing.native.callees import UNKNOWN_LIBRARY, Callee, native_callee, starts_lazy_work
+from kbench.timing.native.callees import UNKNOWN_LIBRARY, Callee, gives_a_number, native_callee, starts_lazy_work
 from kbench.timing.native.hooks import DISABLE, EVENTS, EXCEPTION_EVENTS, PYTHON_FRAME_EVENTS, Hooks, Running, Sites
 from kbench.timing.native.operands import ITERATION_LABEL, operator_label, operators_in
 from kbench.timing.native.watch import NativeWork, Place
@@ -97,6 +97,7 @@ class _Survey(Hooks):
         self._sites: dict[int, Sites] = {}
         self._operators_before: defaultdict[Place, list[Place]] = defaultdict(list)
         self._has_lazy_work = False
+        self._number_calls: defaultdict[int, set[int]] = defaultdict(set)
         self._call_looks, self._operator_looks, self._frame_looks = Counter[Place](), Counter[Place](), Counter[int]()
         self._callees: defaultdict[Callee, _Spans] = defaultdict(_Spans)
         self._operators: defaultdict[Place, _Spans] = defaultdict(_Spans)
@@ -110,6 +111,10 @@ class _Survey(Hooks):
         self._call_looks[place] += 1
         if self._call_looks[place] > _LOOKS_PER_SITE:
             return DISABLE
+        if not gives_a_number(callee):
+            self._number_calls[id(code)].discard(offset)
+        elif self._call_looks[place] == 1:
+            self._number_calls[id(code)].add(offset)
         native = native_callee(callee, first_argument, frame)
         if native is None:
             self._has_lazy_work |= starts_lazy_work(callee, first_argument, frame)
@@ -150,7 +155,7 @@ class _Survey(Hooks):
         if place not in self._labels:
             if key not in self._instructions:
                 self._instructions[key] = list(dis.get_instructions(frame.f_code))
-            self._labels[place] = operator_label(frame, self._instructions[key], offset)
+            self._labels[place] = operator_label(frame, self._instructions[key], offset, self._number_calls[key])
 
     def findings(self, is_long: bool) -> NativeWork:
         work = NativeWork(uses_other_threads=bool(self._running.keys() - {self._own_thread}))
