@@ -102,7 +102,7 @@ def test_wrong_candidate_gets_no_time(name):
     [
         (torch.zeros_like, lambda x: x.softmax(-1), lambda: torch.rand(1, 250_000), "output is wrong"),
         (torch.clone, torch.relu, lambda: torch.rand(999), "negated"),
-        (lambda x: x[::2].mean(), torch.mean, lambda: (torch.rand(99_999) + 1).bfloat16(), "3 values of each"),
+        (lambda x: x[::2].mean(), torch.mean, lambda: (torch.rand(99_999) + 1).bfloat16(), "times 4096"),
         (lambda x: x, torch.clone, lambda: torch.rand(9), "shares its memory"),
         (lambda x: x.exp() / x.exp().sum(), lambda x: x.softmax(0), lambda: torch.rand(999) + 3, "nan"),
         (lambda x: x.bfloat16().half().exp(), torch.exp, lambda: torch.randn(999).half(), "is allowed"),

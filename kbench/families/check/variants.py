@@ -9,11 +9,13 @@ import torch
 from kbench.families.check.distance import scale_of
 from kbench.families.check.values import copy_of, input_tensors, is_writable, private_random
 from kbench.timing.case import Arguments
+from kbench.units import counted
 
 _MOST_NEGATED = 3
 _OUTLIER_SHARE, _OUTLIER_FACTOR = 0.01, 30
 _PEAK_FACTOR = 128
-_SPIKE_COUNT, _SPIKE_FACTOR = 3, 4096
+_SPIKE_COUNTS = (3, 1)  # three cover more ground, but their errors can cancel
+_SPIKE_FACTOR = 4096
 _SAMPLE_SIZE = 4096
 
 
@@ -35,7 +37,15 @@ def variants_of(labels: Sequence[str], is_reduction: bool = False) -> list[Input
     """Inputs are negated one at a time, since two signs cancel in a product."""
     if not labels:
         return []
-    spikes = InputChange(f"with {_SPIKE_COUNT} values of each input times {_SPIKE_FACTOR}", labels, _add_spikes, True)
+    spikes = [
+        InputChange(
+            f"with {counted(count, 'value')} of each input times {_SPIKE_FACTOR}",
+            labels,
+            functools.partial(_add_spikes, count=count),
+            is_harsh=True,
+        )
+        for count in _SPIKE_COUNTS
+    ]
     return [
         *(InputChange(f"with {label} negated", [label], torch.Tensor.neg_) for label in labels[:_MOST_NEGATED]),
         InputChange("with the inputs times 4", labels, functools.partial(torch.Tensor.mul_, other=4)),
@@ -43,7 +53,7 @@ def variants_of(labels: Sequence[str], is_reduction: bool = False) -> list[Input
         InputChange(
             f"with {_OUTLIER_SHARE:.0%} of the input values times {_OUTLIER_FACTOR}", labels, _add_outliers, True
         ),
-        *([spikes] if is_reduction else []),
+        *(spikes if is_reduction else []),
     ]
 
 
@@ -83,10 +93,10 @@ def _add_outliers(tensor: torch.Tensor) -> None:
             tensor[torch.unravel_index(tensor.argmax(), tensor.shape)] = min(peak, torch.finfo(tensor.dtype).max)
 
 
-def _add_spikes(tensor: torch.Tensor) -> None:
+def _add_spikes(tensor: torch.Tensor, count: int) -> None:
     """So few, and so large, that no sample of the values can stand for them all."""
     if tensor.dtype != torch.float16 and _takes_outliers(tensor):  # float16 lacks the range
-        _enlarge_some(tensor, _SPIKE_COUNT, _SPIKE_FACTOR)
+        _enlarge_some(tensor, count, _SPIKE_FACTOR)
 
 
 def _takes_outliers(tensor: torch.Tensor) -> bool:
