@@ -1,5 +1,6 @@
 """Results as plain text or Markdown."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from kbench.results.cases import numbered_apart
@@ -146,10 +147,10 @@ def kernel_time_cell(result: Result) -> str:
     if result.kernel_time_us is None:
         return "failed" if result.error else "declined" if result.is_declined else "none"
     interval_pct = result.metrics.get("kernel_time_interval_pct")
-    if interval_pct is None:
-        return time_text(result.kernel_time_us, digits=2)
-    digits = 2 if interval_pct >= _TWO_DIGITS_FROM_PCT else 3
-    return f"{time_text(result.kernel_time_us, digits)} ± {percent_text(max(interval_pct, 0.1))}"
+    is_rough = interval_pct is None or interval_pct >= _TWO_DIGITS_FROM_PCT
+    rounds_past_wall_time = float(f"{result.kernel_time_us:.2g}") > result.metrics.get("wall_time_us", math.inf)
+    text = time_text(result.kernel_time_us, digits=2 if is_rough and not rounds_past_wall_time else 3)
+    return text if interval_pct is None else f"{text} ± {percent_text(max(interval_pct, 0.1))}"
 
 
 def _metric_table(results: Sequence[Result], markdown: bool) -> str:

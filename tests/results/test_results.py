@@ -173,3 +173,9 @@ def test_method_reads_like_its_object_in_the_file():
 def test_each_metric_is_named_after_its_unit():
     for name, metric in METRICS.items():
         assert metric.unit == next(unit for unit in Unit if name.endswith(unit.value)), name
+
+
+@pytest.mark.parametrize(("wall_time_us", "shown"), [(1077.9, "1.06 ms ± 20%"), (1200, "1.1 ms ± 20%")])
+def test_rounding_never_shows_kernel_time_above_wall_time(wall_time_us, shown):
+    metrics = {"kernel_time_us": 1055.5, "kernel_time_interval_pct": 20, "wall_time_us": wall_time_us}
+    assert shown in str(Result(name="noisy", metrics=metrics))
