@@ -64,7 +64,7 @@ def metrics_to_judge(base: Sequence[Result], new: Sequence[Result], wanted: Coll
     Wall time stands in for kernel time unless every run on both sides has a kernel time to trust.
     """
     runs = [*base, *new]
-    in_base = dict.fromkeys(name for run in base for name in run.metrics)
+    in_base = dict.fromkeys(name for run in base for name in (*run.metrics, *(run.method.withheld or ())))
     has_kernel_time = all(run.time_metric == KERNEL_TIME for run in runs)
     has_wall_time = any(WALL_TIME in run.metrics for run in runs)
     if KERNEL_TIME in in_base and not has_kernel_time and has_wall_time:

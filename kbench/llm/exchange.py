@@ -55,6 +55,9 @@ class Exchange:
     reasoned: bool = False
     stopped_by_itself: bool = False
     chunks_of_several_words: int = 0
+    words: int = 0
+    characters: int = 0
+    first_chunk: str = ""
     texts: list[str] | None = None  # kept only for a tokenizer
     output_tokens: int | None = None
     first_chunk_tokens: int | None = None
@@ -64,6 +67,9 @@ class Exchange:
 
     def add_chunk(self, time_s: float, text: str, reasoning: bool = False) -> None:
         self.chunk_times_s.append(time_s)
+        self.first_chunk = self.first_chunk or text
+        self.words += len(text.split())
+        self.characters += len(text)
         if reasoning:
             self.reasoned = True
         elif self.first_answer_s is None:
@@ -107,12 +113,28 @@ class Exchange:
     @property
     def tpot_ms(self) -> float | None:
         times_s, tokens = self.chunk_times_s, self.output_tokens or 0
-        later_tokens = tokens - (self.first_chunk_tokens or 1)
-        if not times_s or times_s[-1] == times_s[0] or later_tokens < 1:
+        if not times_s or times_s[-1] == times_s[0] or self.later_tokens < 1:
             return None
         # A counted token with no text, such as end-of-sequence, was made just before the finish message.
         last_s = max(times_s[-1], self.finish_s or 0) if tokens > len(times_s) else times_s[-1]
-        return 1e3 * (last_s - times_s[0]) / later_tokens
+        return 1e3 * (last_s - times_s[0]) / self.later_tokens
+
+    @property
+    def later_tokens(self) -> int:
+        """Those after the first chunk."""
+        return (self.output_tokens or 0) - (self.first_chunk_tokens or self._first_chunk_tokens_by_length())
+
+    def _first_chunk_tokens_by_length(self) -> int:
+        """By its share of the words, or of the characters in a script without spaces."""
+        spare_tokens = (self.output_tokens or 0) - len(self.chunk_times_s) - 1  # end-of-sequence has no chunk
+        word = self.first_chunk.strip()
+        if spare_tokens <= 0 or (word.isascii() and word.isalpha()):
+            return 1
+        if self.chunks_of_several_words:
+            share = len(self.first_chunk.split()) / self.words
+        else:
+            share = len(self.first_chunk) / max(1, self.characters)
+        return min(max(1, round(share * (self.output_tokens or 0))), 2 + spare_tokens)
 
 
 def _span_ms(start_s: float, end_s: float | None) -> float | None:

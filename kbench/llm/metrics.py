@@ -62,20 +62,24 @@ def time_samples(replies: Sequence[Exchange]) -> dict[str, list[float]]:
         "ttft_ms": each("ttft_ms"),
         "first_answer_ms": each("first_answer_ms") if any(reply.reasoned for reply in replies) else [],
         "tpot_ms": each("tpot_ms"),
-        "chunk_gap_ms": _gaps_ms(replies),
+        "chunk_gap_ms": thinned([gaps_ms(reply) for reply in replies]),
         "latency_ms": each("latency_ms"),
         "send_delay_ms": each("send_delay_ms"),
     }
     return {name: values for name, values in samples.items() if values}
 
 
-def _gaps_ms(replies: Sequence[Exchange]) -> list[float]:
-    """The gaps between chunks. A long run has millions, so it keeps evenly spaced quantiles of them."""
-    gaps_ms = 1e3 * np.concatenate([np.empty(0), *(np.diff(np.frombuffer(reply.chunk_times_s)) for reply in replies)])
-    if len(gaps_ms) > MAX_GAP_SAMPLES:
-        gaps_ms.sort()
-        gaps_ms = np.interp(np.linspace(0, len(gaps_ms) - 1, MAX_GAP_SAMPLES), np.arange(len(gaps_ms)), gaps_ms)
-    return gaps_ms.round(4).tolist()
+def gaps_ms(reply: Exchange) -> np.ndarray:
+    return 1e3 * np.diff(np.frombuffer(reply.chunk_times_s))
+
+
+def thinned(gaps_of_replies_ms: Sequence[np.ndarray]) -> list[float]:
+    """A long run has millions of gaps between chunks, so it keeps evenly spaced quantiles of them."""
+    all_ms = np.concatenate([np.empty(0), *gaps_of_replies_ms])
+    if len(all_ms) > MAX_GAP_SAMPLES:
+        all_ms.sort()
+        all_ms = np.interp(np.linspace(0, len(all_ms) - 1, MAX_GAP_SAMPLES), np.arange(len(all_ms)), all_ms)
+    return all_ms.round(4).tolist()
 
 
 def request_time_metrics(samples: Mapping[str, Sequence[float]]) -> Metrics:

@@ -1,15 +1,15 @@
 """Reasons to doubt a run's figures."""
 
+import re
 from collections.abc import Iterator, Sequence
 
+from kbench.llm.distortion import BUSY_PCT, HARMLESS_DELAY_MS
 from kbench.llm.exchange import Exchange
 from kbench.llm.metrics import Metrics
 from kbench.llm.settings import LlmSettings
 from kbench.results.result import Notice
-from kbench.units import percent_text, time_text
+from kbench.units import percent_text
 
-_BUSY_PCT = 85
-_HARMLESS_DELAY_MS = 10
 _HARMLESS_SHARE_OF_WAIT = 0.1
 _HARMLESS_IDLE_PCT = 10
 _MOSTLY_CACHED_PCT = 50
@@ -17,13 +17,15 @@ _SHORT_SHARE = 0.8
 _HARMLESS_TPOT_ERROR = 0.01
 
 
-def find_notices(settings: LlmSettings, replies: Sequence[Exchange], metrics: Metrics) -> Iterator[Notice]:
+def find_notices(
+    settings: LlmSettings, replies: Sequence[Exchange], metrics: Metrics, withheld: Sequence[str]
+) -> Iterator[Notice]:
     """`replies` are the measured requests that succeeded; there is at least one."""
-    on_the_client = list(_on_the_client(settings, replies, metrics))
-    yield from on_the_client
+    if withheld:
+        yield _on_withheld(metrics, withheld)
+    yield from _on_sending(settings, replies, metrics)
     yield from _on_token_counts(replies)
-    is_client_late = any(notice.code == "client_bottleneck" for notice in on_the_client)  # which bunches them too
-    if metrics.get("chunk_gap_ms") == 0 and not is_client_late:
+    if metrics.get("chunk_gap_ms") == 0 and "chunk_gap_ms" not in withheld:
         yield Notice(
             "bunched_chunks",
             "most chunks arrived together with the one before, so their times are not when they were made; "
@@ -57,21 +59,22 @@ def _on_lengths(settings: LlmSettings, replies: Sequence[Exchange], metrics: Met
         )
 
 
-def _on_the_client(settings: LlmSettings, replies: Sequence[Exchange], metrics: Metrics) -> Iterator[Notice]:
+def _on_withheld(metrics: Metrics, withheld: Sequence[str]) -> Notice:
+    cpu_pct = metrics.get("client_cpu_pct", 0)
+    seen = f"used {percent_text(cpu_pct)} of a core" if cpu_pct > BUSY_PCT else "was held up"
+    named = [name for name in withheld if re.sub(r"_p\d+_ms$", "_ms", name) not in set(withheld) - {name}]
+    return Notice(
+        "client_bottleneck",
+        f"kbench's own event loop {seen}, so it cannot give {', '.join(named)}; give kbench a core of its own, "
+        "or split the load over several processes",
+    )
+
+
+def _on_sending(settings: LlmSettings, replies: Sequence[Exchange], metrics: Metrics) -> Iterator[Notice]:
     wait_ms = metrics.get("ttft_ms", metrics["latency_ms"])
     if settings.load.qps:
         wait_ms -= metrics["send_delay_ms"]  # or a long delay would raise its own threshold
-    harmless_ms = max(_HARMLESS_DELAY_MS, _HARMLESS_SHARE_OF_WAIT * wait_ms)
-    lag_ms, cpu_pct = metrics.get("loop_lag_p99_ms", 0), metrics.get("client_cpu_pct", 0)
-    if lag_ms > harmless_ms or cpu_pct > _BUSY_PCT:
-        seen = (
-            f"used {percent_text(cpu_pct)} of a core" if cpu_pct > _BUSY_PCT else f"ran {time_text(1e3 * lag_ms)} late"
-        )
-        yield Notice(
-            "client_bottleneck",
-            f"kbench's own event loop {seen}, so these figures understate the server; give kbench a core of its own, "
-            "or split the load over several processes",
-        )
+    harmless_ms = max(HARMLESS_DELAY_MS, _HARMLESS_SHARE_OF_WAIT * wait_ms)
     if not settings.load.qps:
         idle_ms = sum(reply.send_delay_ms or 0 for reply in replies)
         idle_pct = 100 * idle_ms / (idle_ms + sum(reply.latency_ms or 0 for reply in replies))
@@ -111,6 +114,6 @@ def _on_token_counts(replies: Sequence[Exchange]) -> Iterator[Notice]:
     if tokens - chunks - len(unsure) > _HARMLESS_TPOT_ERROR * tokens:  # end-of-sequence has no chunk
         yield Notice(
             "several_tokens_a_chunk",
-            f"{tokens:,} tokens came in {chunks:,} chunks; tpot_ms takes each first chunk as one token, and is too "
-            "low if it held more. Pass --tokenizer",
+            f"{tokens:,} tokens came in {chunks:,} chunks; tpot_ms estimates the tokens in each first chunk "
+            "from its length. To count them, pass --tokenizer",
         )

@@ -7,6 +7,7 @@ from pathlib import PureWindowsPath
 
 from kbench.llm import metrics as figures
 from kbench.llm.address import ServerAddress
+from kbench.llm.distortion import distorted_metrics
 from kbench.llm.driver import LoadRun
 from kbench.llm.exchange import Exchange
 from kbench.llm.notices import find_notices
@@ -58,7 +59,10 @@ def summarise_run(settings: LlmSettings, run: LoadRun, count_tokens: TokenCounte
     if ignored:
         message = f"the server does not apply {' or '.join(ignored)}, so these are the figures of a run without"
         result.warnings.append(Notice("ignored_settings", f"{message}, and are recorded as such"))
-    result.warnings += find_notices(settings, replies, result.metrics)
+    withheld = distorted_metrics(replies, run.watch, result.metrics, settings.targets_ms)
+    result.warnings += find_notices(settings, replies, result.metrics, withheld)
+    result.metrics = {name: value for name, value in result.metrics.items() if name not in withheld}
+    result.method.withheld = withheld or None
     return result
 
 

@@ -40,6 +40,7 @@ class Method(msgspec.Struct, kw_only=True, omit_defaults=True):
     warmup_requests: int | None = None
     token_source: str | None = None
     timed_from: str | None = None
+    withheld: list[str] | None = None  # metrics that were measured and left out, as kbench's own delays distort them
 
     # Where the run stands among many
     pair: int | None = None  # only in files of 0.1.0

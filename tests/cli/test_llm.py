@@ -183,8 +183,10 @@ def test_a_client_that_is_held_up_says_so(server):
         yield from steady(0.02)(request)
 
     server.script = script
-    process = launch(server, "--total-requests 10 --output-tokens 1")
-    assert b"warning [client_bottleneck]" in process.communicate(timeout=60)[1]
+    process = launch(server, "--total-requests 10 --output-tokens 1 --json -")
+    out, err = process.communicate(timeout=60)
+    assert b"warning [client_bottleneck]" in err
+    assert "requests_per_s" in decode_results(out, "the output")[0].method.withheld
 
 
 @pytest.mark.parametrize(

@@ -31,9 +31,24 @@ def ask(llm, server):
     def run(script=None, line="", *more, status=0):
         server.script = script or server.script
         defaults = f"--url {server.url} --model m --total-requests 1 --output-tokens 3 --timeout-s 30"
-        return llm(f"run {defaults} {line}", *more, status=status)
+        earlier = len(server.requests)
+
+        def afresh():
+            del server.requests[earlier:]
+            return llm(f"run {defaults} {line}", *more, status=status)
+
+        return undisturbed(afresh)
 
     return run
+
+
+def undisturbed(run):
+    """On a busy machine kbench withholds the figures that a stall has moved. Then it is run again, as a user would."""
+    for _ in range(5):
+        result = run()
+        if not result.method.withheld:
+            break
+    return result
 
 
 @pytest.fixture

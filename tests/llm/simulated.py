@@ -43,10 +43,14 @@ class Server:
             raise RequestError(self.cause, "no", self.retry_after_s)
         self.in_flight += 1
         async with self.slots:
+            first_s, read_s = self.clock.time_s + self.first_s(number), 0
             for token in range(prompt.output_tokens):
-                await asyncio.sleep(self.gap_s if token else self.first_s(number))
+                # The server keeps to its own pace, and one read takes all that has arrived.
+                if (made_s := first_s + token * self.gap_s) > read_s:
+                    await asyncio.sleep(made_s - self.clock.time_s)
+                    read_s = self.clock.time_s
                 self.clock.time_s += self.stall_s  # the client's own work
-                exchange.add_chunk(self.clock.time_s, "x")
+                exchange.add_chunk(read_s, "x")
         exchange.output_tokens = prompt.output_tokens
         self.in_flight -= 1
 

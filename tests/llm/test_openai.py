@@ -128,7 +128,7 @@ def test_counted_reasoning_that_comes_as_content_was_not_hidden(ask, words_per_c
     pieces = [delta(content=" word" * words_per_chunk)] * (100 // words_per_chunk)
     counts = usage(100, completion_tokens_details={"reasoning_tokens": 90})
     result = ask([pieces[0], 0.05, *pieces[1:], counts, DONE], "--output-tokens 100")
-    assert result.metrics["tpot_ms"] == approx(sum(result.samples["chunk_gap_ms"]) / 99, abs=1e-3)
+    assert result.metrics["tpot_ms"] == approx(sum(result.samples["chunk_gap_ms"]) / (100 - words_per_chunk), abs=1e-3)
 
 
 THOUGHTS = [

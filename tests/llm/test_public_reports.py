@@ -26,11 +26,12 @@ def test_slow_replies_do_not_delay_the_schedule():
     assert server.sends_s == approx([number / 20 for number in range(50)], abs=1e-6)
 
 
-def test_a_busy_client_flags_its_run():
+def test_a_busy_client_gives_no_figure_that_it_distorts():
     """github.com/llm-d/llm-d-benchmark/issues/261"""
     busy = simulate(Server(stall_s=0.002), concurrency=32, total_requests=64)
     assert [notice.code for notice in busy.warnings] == ["client_bottleneck"]
     assert busy.metrics["loop_lag_p99_ms"] > 30
+    assert not {"ttft_ms", "ttft_p90_ms", "tpot_ms", "latency_ms", "output_tokens_per_s"} & set(busy.metrics)
     assert simulate(Server(), concurrency=32, total_requests=64).warnings == []
 
 
@@ -106,7 +107,7 @@ def test_several_tokens_in_the_first_chunk(ask, word_tokenizer):
 
     assert tokens_after_the_first_chunk({"completion_tokens": 4}) == (2, set())
     assert tokens_after_the_first_chunk(None, f"--tokenizer {word_tokenizer}") == (2, set())
-    assert tokens_after_the_first_chunk(None) == (5, {"several_tokens_a_chunk"})
+    assert tokens_after_the_first_chunk(None) == (2, {"several_tokens_a_chunk"})
 
 
 @pytest.mark.parametrize("prompts", ["", "--prompt-file prompt.txt", "--dataset rows.jsonl"])

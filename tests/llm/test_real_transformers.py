@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.llm.fixtures import undisturbed
 from tests.llm.real_servers import environment, free_ports, serving
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,7 +28,8 @@ def test_a_run(llm, url, protocol):
 
 
 def test_the_first_token_is_not_the_role_chunk(llm, url):
-    result = llm(f"tpot --iterations 2 --output_tokens 6 --prompt-words 100 --temperature 0 openai --api_base {url}/v1")
+    line = f"tpot --iterations 2 --output_tokens 6 --prompt-words 100 --temperature 0 openai --api_base {url}/v1"
+    result = undisturbed(lambda: llm(line))
     assert (result.params["model"], result.metrics["output_tokens"]) == (MODEL, 12)
     assert result.metrics["ttft_ms"] > result.metrics["tpot_ms"] > 1  # reading 100 words takes longer than one step
 

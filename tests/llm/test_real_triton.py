@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from pytest import approx
 
-from tests.llm.fixtures import codes
+from tests.llm.fixtures import codes, undisturbed
 from tests.llm.real_servers import environment, free_ports, serving
 
 # By model: whether it is decoupled, its batch size, and its inputs beside text_input. "ensemble" has llmperf's.
@@ -90,7 +90,7 @@ def ask(llm, triton, tmp_path):
         (tmp_path / "prompt.txt").write_text(f"Écris, {wish}")
         target = f"--engine triton --protocol {protocol} --url {server.grpc if protocol == 'grpc' else server.http}"
         defaults = "--prompt-file prompt.txt --total-requests 2 --output-tokens 10 --timeout-s 30"
-        return llm(f"run {target} {defaults} {line}", status=status)
+        return undisturbed(lambda: llm(f"run {target} {defaults} {line}", status=status))
 
     return run
 
