@@ -1,6 +1,5 @@
 """`kbench sweep`."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -100,7 +99,7 @@ def _run(settings: SweepSettings) -> tuple[Path, dict[SweepJob, list[Result]]]:
         note(f"results go to {folder.path}" + (f", which has {counted(done, 'run')} already" if done else ""))
         if jobs:
             address = settings.ray_address
-            with ray_stages(address) if address else contextlib.nullcontext(local_stages(settings.gpus)) as stages:
+            with ray_stages(address) if address else local_stages(settings.gpus) as stages:
                 run_sweep(jobs, stages, folder, settings.sweep.timeout_s)
         folder.mark_finished()
         return folder.path, {job: folder.read(job) for job in all_jobs}

@@ -21,11 +21,15 @@ from kbench.results.files import read_results
 from kbench.results.result import Result
 from kbench.results.store import COLLECT_VARIABLE
 from kbench.runs import reaper
+from kbench.runs.forks import Fork, ForkParent
 from kbench.timing.turns import TURNS_VARIABLE
 
 _TAIL_BYTES = 4000
 _POLL_S = 0.2
 _LOG_NAME = "output.log"
+
+KBENCH = (sys.executable, "-m", "kbench")
+type Process = subprocess.Popen[bytes] | Fork
 
 
 class CommandFailedError(KbenchError):
@@ -42,6 +46,7 @@ class Command:
     folder: Path | None = None
     environment: Mapping[str, str] = field(default_factory=dict)
     timeout_s: float | None = None
+    fork_parent: ForkParent | None = None  # only for a line that starts with KBENCH, in this folder
 
     def run(self, cancelled: threading.Event | None = None) -> list[Result]:
         with self.started() as running:
@@ -54,9 +59,20 @@ class Command:
         with contextlib.ExitStack() as stack:
             collected = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kbench-")))
             guard = stack.enter_context(_start_reaper())
-            log = stack.enter_context((collected / _LOG_NAME).open("wb"))
             variables = {**self.environment, COLLECT_VARIABLE: str(collected), TURNS_VARIABLE: turns_socket}
-            process = subprocess.Popen(
+            process = self._start(variables, collected / _LOG_NAME)
+            stack.callback(process.wait)
+            stack.callback(reaper.end_session, process.pid)
+            assert guard.stdin is not None
+            guard.stdin.write(str(process.pid).encode())
+            yield RunningCommand(process, collected, self.timeout_s, stack.enter_context(_closed_at_exit(process)))
+
+    def _start(self, variables: dict[str, str], log_path: Path) -> Process:
+        """In a session of its own, so that whatever it starts can be ended with it."""
+        if self.fork_parent and (fork := self.fork_parent.start(self.line[len(KBENCH) :], variables, log_path)):
+            return fork
+        with log_path.open("wb") as log:
+            return subprocess.Popen(
                 self.line,
                 shell=isinstance(self.line, str),
                 cwd=self.folder,
@@ -64,18 +80,13 @@ class Command:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                start_new_session=True,  # so that whatever it starts can be ended with it
+                start_new_session=True,
             )
-            stack.callback(process.wait)
-            stack.callback(reaper.end_session, process.pid)
-            assert guard.stdin is not None
-            guard.stdin.write(str(process.pid).encode())
-            yield RunningCommand(process, collected, self.timeout_s, stack.enter_context(_closed_at_exit(process)))
 
 
 @dataclass
 class RunningCommand:
-    process: subprocess.Popen[bytes]
+    process: Process
     collected: Path  # the folder to which it hands its results
     timeout_s: float | None
     exit_signal: socket.socket
@@ -102,7 +113,7 @@ class RunningCommand:
 
     def failure(self) -> str | None:
         """Of a command that has ended: how it failed, if it did."""
-        status = self.process.returncode
+        status = self.process.wait()
         if status < 0:
             hint = ", perhaps for lack of memory" if -status == signal.SIGKILL else ""
             return f"it was ended by {signal.Signals(-status).name}{hint}"
@@ -111,7 +122,7 @@ class RunningCommand:
     def results(self) -> list[Result]:
         """Of a command that has ended. Raises CommandFailedError unless it succeeded and measured something."""
         reaper.end_session(self.process.pid)
-        files = self.result_files() if self.process.returncode >= 0 else []
+        files = self.result_files() if self.process.wait() >= 0 else []
         results = [result for path in files for result in read_results(path)]
         if failure := self.failure():
             raise CommandFailedError(failure, results)
@@ -132,7 +143,7 @@ def _start_reaper() -> subprocess.Popen[bytes]:
     return subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0, start_new_session=True)
 
 
-def _closed_at_exit(process: subprocess.Popen[bytes]) -> socket.socket:
+def _closed_at_exit(process: Process) -> socket.socket:
     """A socket that `select` finds ready once the process has ended. Polling would disturb the measurement."""
     ours, waiters = socket.socketpair()
 

@@ -15,7 +15,8 @@ from kbench.runs.sweep_folder import SweepFolder
 
 
 def run_sweep(jobs: Sequence[SweepJob], stages: Sequence[Stage], folder: SweepFolder, timeout_s: float) -> None:
-    shuffled = random.sample(jobs, len(jobs))  # so that drift over the sweep favours no case
+    # In rounds of one run of each case, so that drift over the sweep favours none.
+    shuffled = sorted(random.sample(jobs, len(jobs)), key=lambda job: job.repeat)
     cancelled = threading.Event()
     lost: set[Slot] = set()
 

@@ -13,9 +13,10 @@ import pytest
 
 from kbench.cli.command_lines import command_line
 from kbench.results.environment import Environment
+from kbench.results.files import decode_results
 from kbench.results.result import Result
 from kbench.results.sweep_plan import sweeps_under
-from kbench.runs import slots
+from kbench.runs import forks, slots
 from kbench.runs.slots import SlotLostError, Stage
 from kbench.runs.sweep import run_sweep
 from kbench.runs.sweep_file import Point, Sweep, read_sweep
@@ -126,17 +127,37 @@ def test_on_real_ray_a_killed_worker_costs_nothing_and_leaves_no_orphan(cli):
     assert sorted(size for size, *_ in started()) == [1, 3, 3]
 
 
+def test_cases_of_a_round_share_a_parent_and_repeats_do_not(cli):
+    write_sweep([1, 4])
+    results = decode_results(cli("sweep s.toml --repeats 2 --json -").out.encode(), "the output")
+    sizes_of = {}
+    for size, _, parent in started():
+        sizes_of.setdefault(parent, []).append(size)
+    assert [sorted(sizes) for sizes in sizes_of.values()] == [[1, 4], [1, 4]]
+    assert len({result.environment.process for result in results}) == 4
+    assert all(map(has_ended, sizes_of))
+
+
+def test_a_torch_that_cannot_be_imported_is_the_cases_error(cli, monkeypatch):
+    write_sweep([1])
+    Path("broken").mkdir()
+    Path("broken/torch.py").write_text("print('hello'); raise ImportError('no libtorch here')")
+    monkeypatch.setenv("PYTHONPATH", "broken", prepend=":")
+    assert "no libtorch here" in cli("sweep s.toml", status=1).out
+
+
 @pytest.fixture
 def scripted(monkeypatch):
     """Cases that take no time. They alternate between two kinds of hardware if asked."""
     state = {"times_us": iter(range(10, 1000, 2)), "devices": ["A"], "runs": 0}
 
-    def run(point, timeout_s, cancelled):
+    def run(point, timeout_s, cancelled, *_, **__):
         state["runs"] += 1
         environment = Environment(device_name=state["devices"][state["runs"] % len(state["devices"])])
         return [Result(name="model", metrics={"kernel_time_us": next(state["times_us"])}, environment=environment)]
 
     monkeypatch.setattr(slots, "run_here", run)
+    monkeypatch.setattr(forks, "IS_SAFE", False)
     return state
 
 
