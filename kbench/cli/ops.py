@@ -84,6 +84,15 @@ def command(**options: Any) -> None:
     finally:
         for line in ops_warning_lines(results):
             click.echo(line, err=True)
+    for job, own in zip(run.jobs, by_job, strict=True):
+        if not run.is_suite and (job.candidate_file or len(run.jobs) == 1) and _are_all_declined(own):
+            raise KbenchError(f"{job.candidate_file or job.target}: every shape was declined, so nothing was checked")
+
+
+def _are_all_declined(results: Sequence[Result]) -> bool:
+    """The user's own candidates, or with none of those the reference."""
+    own = [result for result in results if result.params.get("candidate") not in (REFERENCE, COMPILED)]
+    return all(result.is_declined for result in own or results)
 
 
 def _parse(options: Options) -> OpsRun:

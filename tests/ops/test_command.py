@@ -90,6 +90,12 @@ def test_table_of_a_file(cli):
     assert "Candidates" in Path("page.html").read_text()
 
 
+def test_a_run_in_which_every_shape_is_declined_does_not_pass(cli):
+    Path("picky.py").write_text(BENCHMARK.replace(', "wrong": lambda x: 3 * x, "a|b": lambda x: x + x', ""))
+    assert "every shape was declined" in cli(f"ops picky.py --set size=16 {QUICK}", status=1).err
+    cli(f"ops picky.py {QUICK}")
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
