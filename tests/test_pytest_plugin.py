@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import kbench
+from kbench.export.pytest_benchmark import decode
 
 pytest.importorskip("pytest_benchmark")
 
@@ -69,6 +70,7 @@ def test_save_compare_gate_histogram_and_trace_work_on_kernel_time(run_pytest, c
     [row] = saved["benchmarks"]
     [ours] = kbench.read_results(next(Path(".kbench").iterdir()))
     assert row["stats"]["data"] == [time_us / 1e6 for time_us in ours.samples["kernel_time_us"]]
+    assert decode(Path("base.json").read_bytes(), "base.json")[0].method.yardsticks == ours.method.yardsticks != {}
     assert 500e-6 <= row["stats"]["median"] < 4000e-6 < row["extra_info"]["wall_time_us"] / 1e6
     assert (row["extra_info"]["bandwidth_gb_s"], bool(saved["machine_info"]["device"])) == (ours.bandwidth_gb_s, True)
     assert (Path("plot.svg").exists(), len(list(Path("t").glob("*test_spin*.json")))) == (True, 1)
@@ -79,7 +81,7 @@ def test_save_compare_gate_histogram_and_trace_work_on_kernel_time(run_pytest, c
     table = subprocess.check_output([sys.executable, "-m", "pytest_benchmark", "compare"], text=True)
     assert ("0001_base" in table, "0002_new" in table) == (True, True)
     [compared] = json.loads(cli("compare --json - .kbench", next(Path(".benchmarks").rglob("0002*"))).out)["rows"]
-    assert (compared["metric"], compared["verdict"]) == ("kernel_time_us", "slower")
+    assert (compared["metric"], compared["ratio"] > 2) == ("kernel_time_us", True)
 
 
 # Stands in for the timer, so that the gate sees exactly these times.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+from kbench.compare.machine_speed import allowing_for_machine
 from kbench.compare.matching import Match
 from kbench.compare.verdict import SAME_WITHIN, Estimate, unpaired
 from kbench.results.metrics import better_sign, headline_metrics
@@ -130,6 +131,7 @@ def unpaired_change(match: Match, metric: str, false_alarm_rate: float) -> Metri
     base_logs, new_logs = list(map(math.log, base)), list(map(math.log, new))
     within_runs = math.hypot(_own_interval(match.base, metric), _own_interval(match.new, metric))
     estimate = unpaired(base_logs, new_logs, false_alarm_rate, within_runs)
+    estimate = allowing_for_machine(estimate, metric, match.base, match.new)
     return MetricChange(match, metric, math.exp(fmean(base_logs)), math.exp(fmean(new_logs)), estimate, runs)
 
 

@@ -12,6 +12,7 @@ from kbench.compare.change import MetricChange, metrics_to_judge, unpaired_chang
 from kbench.compare.comparison import Comparison, compare_matches
 from kbench.compare.history import Timeline, commit_medians, commit_of, is_committed, runs_by_commit
 from kbench.compare.levels import LEAST_POINTS, Level, levels_of, noise_of
+from kbench.compare.machine_speed import allowing_for_machine
 from kbench.compare.matching import Match, match_cases
 from kbench.compare.verdict import USUAL_SPREAD, Estimate, from_standard_error
 from kbench.git import first_parents, resolve_commit
@@ -99,6 +100,7 @@ def _change_from_best(match: Match, metric: str, false_alarm_rate: float) -> Met
     else:
         newest_weight = len(match.new) / fmean(map(len, runs[:-1]))
         base_log, estimate = _against_level(logs, best, levels[-1], sign, newest_weight, false_alarm_rate)
+        estimate = allowing_for_machine(estimate, metric, narrowed.base, match.new)
         counts = len(narrowed.base), len(match.new)
         base_value = math.exp(base_log)
         change = MetricChange(narrowed, metric, base_value, base_value * estimate.ratio, estimate, counts)

@@ -24,6 +24,7 @@ class Estimate:
     half_width: float  # of the interval that calls a change; it widens with the suite, to hold false alarms down
     margin: float  # how far the true change may lie to one side; a miss concerns one case, so this does not widen
     doubt: float = 0  # where the noise was assumed and not measured: how much further a change must go to fail a gate
+    machine_change: float = 0  # in the machine's own speed, where that has widened the above
 
     @property
     def ratio(self) -> float:

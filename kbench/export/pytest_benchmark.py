@@ -51,6 +51,8 @@ def timer_and_extra_info(result: Result) -> tuple[str, Json]:
         "kbench_params": result.params,
         **conditions_fields(result),
     }
+    if result.method.yardsticks:
+        extra_info["kbench_yardsticks"] = result.method.yardsticks
     return _TIMERS[result.time_metric], extra_info
 
 
@@ -104,6 +106,7 @@ def _restore_from_extra_info(result: Result, environment: Environment, extra_inf
     environment.device_name = str(extra_info.get("device", ""))
     environment.device_type = str(extra_info.get("device_type", ""))
     restore_conditions(result, extra_info)
+    result.method.yardsticks = msgspec.convert(extra_info.get("kbench_yardsticks"), dict[str, float] | None)
 
 
 def encode(results: Sequence[Result]) -> bytes:

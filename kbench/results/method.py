@@ -27,6 +27,7 @@ class Method(msgspec.Struct, kw_only=True, omit_defaults=True):
     tiling: str | None = None  # of kbench's GPU kernel
     limited_by: str | None = None  # of an embedding lookup: arithmetic, or the bandwidth or latency of memory or cache
     event_cost_ns: float | None = None
+    yardsticks: dict[str, float] | None = None  # on the CPU: how slow the machine was meanwhile, by several measures
     mostly_unseen: bool | None = None  # only in files of 0.1.0, which could miss a call's work; see Result.time_metric
 
     # Checked kernels

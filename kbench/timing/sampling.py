@@ -1,10 +1,11 @@
 """Takes samples in interleaved turns until they are precise enough."""
 
+import contextlib
 import functools
 import math
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from kbench.results.statistics import MIN_SAMPLES_FOR_INTERVAL
@@ -165,7 +166,16 @@ class Sampler:
                     if not is_unbroken or runner.call_us < _BLOCK_US:
                         runner.lead_in(block.first)
                     take = functools.partial(runner.wall_times_us, block.first, block.size)
-                    tally.wall_us += self.throttle.wall_samples(take, functools.partial(runner.lead_in, block.first))
+                    lead_in = functools.partial(runner.lead_in, block.first)
+                    with self._beside_yardsticks([runner]):
+                        tally.wall_us += self.throttle.wall_samples(take, lead_in)
+
+    @contextlib.contextmanager
+    def _beside_yardsticks(self, runners: Iterable[Runner]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for runner in runners if self._device.runs_kernels_on_host else ():
+                stack.enter_context(self.tallies[runner].yardsticks.beside_calls(runner.call_us))
+            yield
 
     def _profiled_turns(self) -> None:
         """Several turns share a capture, since a GPU's profiler loses more records with each one."""
@@ -192,7 +202,8 @@ class Sampler:
             blocks += self._block(runner, len(tally.profiled), 1 if may_be_heavy else self._block_size[runner])
         if not blocks:
             return
-        recording = self._record(blocks + self._calibration.blocks())
+        with self._beside_yardsticks(filter(self._is_timed_under_the_profiler, self.tallies)):
+            recording = self._record(blocks + self._calibration.blocks())
         costs = self._calibration.take_costs(recording.calls, recording.trace)
         cost_of = costs.in_trace(recording.trace, self._native_names)
         for runner, calls in recording.calls.items():

@@ -93,7 +93,7 @@ def _measure_on(device: Device, begun: Sequence[tuple[Case, FirstCall]], setting
     measured = []
     for (case, first), runner, warmup in zip(begun, runners, warmups, strict=True):
         reading, own_method = sampler.reading(runner), method.updated({"inputs": len(case.inputs)})
-        own_method.tiling = first.tiling
+        own_method.tiling, own_method.yardsticks = first.tiling, reading.tally.yardsticks.medians() or None
         if is_still_finite(case, first, runner.last_finite_outputs):
             result = summarise(case, reading, warmup, own_method)
             result.metrics["first_call_ms"] = first.time_ms

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kbench.timing.calibration import CallCost
+from kbench.timing.yardsticks import Yardsticks
 from kbench.trace.attribute import Call, launch_order
 
 
@@ -39,6 +40,7 @@ class Tally:
     sequences: dict[tuple[str, ...], KernelSequence] = field(default_factory=dict)  # by their kernels' names
     event_cost_ns: float | None = None
     events_per_call: float = 0
+    yardsticks: Yardsticks = field(default_factory=Yardsticks)
     short_blocks: int = 0  # under `kbench ab`: the calls of one such block all meet the same load
 
     def add_calls(self, calls: Sequence[Call], costs: Sequence[CallCost] | None = None) -> None:

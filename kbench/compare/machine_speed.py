@@ -1,0 +1,42 @@
+"""Allows for a machine that ran at another speed for one side, as the runs' yardsticks show."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from kbench.compare.verdict import Estimate
+from kbench.results.metrics import better_sign
+from kbench.results.result import Result
+
+_SENSITIVITY = 1.25  # some code suffers more from a busy neighbour than any yardstick does
+_SCHEDULER = "scheduler"  # its factor comes on top of the others
+_UNITS_OF_SPEED = ("_us", "_ms", "_s")
+
+
+def allowing_for_machine(estimate: Estimate, metric: str, base: Sequence[Result], new: Sequence[Result]) -> Estimate:
+    """A slower machine can pass for slower code, and a faster one can hide it."""
+    if not metric.endswith(_UNITS_OF_SPEED) or not better_sign(metric):
+        return estimate
+    slowed, sped_up = _SENSITIVITY * _log_slowdown(base, new), _SENSITIVITY * _log_slowdown(new, base)
+    has_worsened = better_sign(metric) * estimate.change < 0
+    half_width, margin = max(estimate.half_width, slowed if has_worsened else sped_up), max(estimate.margin, sped_up)
+    if (half_width, margin) == (estimate.half_width, estimate.margin):
+        return estimate
+    return replace(estimate, half_width=half_width, margin=margin, machine_change=max(slowed, sped_up) / _SENSITIVITY)
+
+
+def _log_slowdown(first: Sequence[Result], second: Sequence[Result]) -> float:
+    """By the yardstick that slowed most from the first runs to the second; 0 if none did."""
+    before, after = _mean_logs(first), _mean_logs(second)
+    rises = {name: max(0.0, after[name] - before[name]) for name in before.keys() & after.keys()}
+    return rises.pop(_SCHEDULER, 0.0) + max(rises.values(), default=0.0)
+
+
+def _mean_logs(runs: Sequence[Result]) -> dict[str, float]:
+    logs: dict[str, list[float]] = {}
+    for run in runs:
+        for name, value in (run.method.yardsticks or {}).items():
+            if value > 0:
+                logs.setdefault(name, []).append(math.log(value))
+    return {name: fmean(values) for name, values in logs.items()}

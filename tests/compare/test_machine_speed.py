@@ -1,0 +1,74 @@
+"""A change in the machine's own speed neither fails a gate nor lets a slowdown through."""
+
+import random
+
+import pytest
+import torch
+
+import kbench
+from kbench.results.method import Method
+from kbench.timing import yardsticks
+from tests.compare.test_gate import GATE, sides, timed, write_run
+
+
+def run(code=1.0, machine=1.0, waiting=1.0, sensitivity=1.0):
+    time_us = 100 * code * machine**sensitivity * waiting
+    method = Method(yardsticks={"scalar": 10 * machine, "vector": 6, "scheduler": waiting})
+    return timed((time_us, time_us), method=method)
+
+
+@pytest.mark.parametrize("runs", [1, 4])
+@pytest.mark.parametrize(
+    ("base", "new", "status"),
+    [
+        (run(), run(), 0),
+        (run(), run(machine=1.02), 0),
+        (run(), run(machine=1.5, sensitivity=0), 0),
+        (run(), run(code=1.3), 1),
+        (run(), run(code=2, machine=1.5), 1),
+        (run(), run(machine=1.5), 3),
+        (run(), run(machine=1.5, waiting=2), 3),
+        (run(machine=1.3), run(code=1.3), 3),
+        (timed((100, 100)), run(code=1.3), 1),
+    ],
+)
+def test_the_gate(cli, base, new, status, runs):
+    sides([base], [new], runs)
+    shown = cli(GATE, status=status)
+    assert ("the machine's speed changed" in shown.err) == (status == 3)
+
+
+def test_no_verdict_is_the_machines(cli):
+    chance = random.Random(0)
+    for _ in range(40):
+        code, sensitivity = chance.choice([1, 1.2]), chance.uniform(0, 1.2)
+        base, new = (run(factor, chance.uniform(1, 2), sensitivity=sensitivity) for factor in (1, code))
+        sides([base], [new], runs=1)
+        table = cli("compare base new").out
+        assert "faster" not in table and (code > 1 or "slower" not in table)
+
+
+def test_a_slow_spell_of_the_machine_does_not_fail_a_history(cli):
+    for number in range(10):
+        write_run(".kbench", number, [run(machine=1.4 if number > 6 else 1)], commit=f"c{number}")
+    assert "machine's speed changed" in cli("history --check", status=3).err
+    for number in range(7, 10):
+        write_run(".kbench", number, [run(code=1.4)], commit=f"c{number}")
+    cli("history --check", status=1)
+
+
+@pytest.mark.parametrize("profile", [True, False])
+def test_a_measurement_on_the_cpu_has_its_yardsticks(profile):
+    result = kbench.measure(torch.ones(9).neg, warmup_ms=1, iters=6, profile=profile, device="cpu")
+    assert result.method.yardsticks.keys() == {"scalar", "vector", "matrix", "scheduler"}
+    assert min(result.method.yardsticks.values()) > 0
+
+
+@pytest.mark.parametrize(("call_us", "factor"), [(5000, 2), (5, 1)])
+def test_waiting_for_a_core_stretches_long_calls(monkeypatch, call_us, factor):
+    monkeypatch.setattr(yardsticks, "_waited_ns", lambda: yardsticks.time.perf_counter_ns() // 2)
+    sticks = yardsticks.Yardsticks()
+    for _ in range(5):
+        with sticks.beside_calls(call_us):
+            yardsticks.time.sleep(0.005)
+    assert sticks.medians()["scheduler"] == pytest.approx(factor, rel=0.1)
