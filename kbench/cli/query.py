@@ -42,11 +42,14 @@ def command(sql: str, paths: Sequence[Path], assignments: Sequence[str], form: s
     """
     require_extra("sql", "chdb")
     sql = _query_text(sql)
-    parameters, left_empty = sql_text.bind_parameters(sql, dict(map(_name_and_value, assignments)))
+    given = dict(map(_name_and_value, assignments))
+    parameters, left_empty = sql_text.bind_parameters(sql, given)
+    records = load_as_records(paths, benchmark_name)
+    if "repo" in left_empty and (repo := records.only_repository()):  # to the dashboards an empty one matches nothing
+        parameters, left_empty = sql_text.bind_parameters(sql, given | {"repo": repo})
     if left_empty:
         note(f"these parameters are empty: {', '.join(left_empty)}")
     is_verbatim = form == "json" or sql_text.has_format_clause(sql)
-    records = load_as_records(paths, benchmark_name)
     answer = query(records, sql, "JSONEachRow" if is_verbatim else "JSONCompactEachRowWithNames", parameters)
     if in_ms := _names_in_ms([sql, *assignments]):
         note(f"kbench's v3 records hold times in microseconds: {in_ms[0]} is {in_ms[0].removesuffix('_ms')}_us there")

@@ -63,6 +63,10 @@ class _HasMetric(msgspec.Struct):
     metric: dict[str, msgspec.Raw] | None = None
 
 
+class _HasRepo(msgspec.Struct):
+    repo: Any = None
+
+
 def is_line_by_line(content: bytes) -> bool:
     return _VALUE_AFTER_VALUE.search(content) is not None
 
@@ -163,6 +167,12 @@ class Records(NamedTuple):
     runs: list[RunRecords]
     raw: list[msgspec.Raw]  # records that were in v3 already
 
+    def only_repository(self) -> str | None:
+        """The `repo` that every record names, if there is one."""
+        names = [run.shared.get("repo") for run in self.runs]
+        names += [msgspec.json.decode(raw, type=_HasRepo).repo for raw in self.raw]
+        return names[0] if names and isinstance(names[0], str) and names.count(names[0]) == len(names) else None
+
 
 def run_records(results: Sequence[Result], benchmark_name: str, origin: Origin) -> list[RunRecords]:
     """`origin` holds what is known of the repository and the CI run. Unknown fields stay out, for the uploader."""
@@ -196,11 +206,12 @@ def _shared_fields(result: Result, label: str, benchmark_name: str, origin: Orig
             {key: value for key, value in {**runner, "cpu_count": environment.cpu_count, **gpu}.items() if value}
         ]
     dtype = params.get("dtype") or params.get("weights_precision") or ""
+    compiles = str(bool(params.get("compile"))).lower()  # dashboards read either key, and one takes none for true
     fields["benchmark"] = {
         "name": benchmark_name,
         "mode": "training" if params.get("mode") == "train" or params.get("phase") == "backward" else "inference",
         "dtype": dtype if isinstance(dtype, str) else "mixed",
-        "extra_info": {"operator_name": result.name, "use_compile": str(bool(params.get("compile"))).lower()},
+        "extra_info": {"operator_name": result.name, "use_compile": compiles, "compile": compiles},
     }
     fields["model"] = {
         "name": label,  # dashboards tell series apart by this, and not by `inputs`

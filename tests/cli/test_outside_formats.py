@@ -233,6 +233,29 @@ def test_a_dashboards_query(cli, saved, encoding):
     assert cli("query", sql, "r.json", "--param", "startTime=2027-01-01T00:00:10").out == "No rows.\n"
 
 
+# The dashboards reach into tuples in three ways, and read map keys that a record may lack.
+NESTED_QUERY = """
+WITH runs AS (
+    SELECT r.model.'origins'[1] AS origin, r.dependencies['torch'].version AS torch, r.dependencies['x'].sha AS sha,
+        tupleElement(r.benchmark, 'extra_info') [ 'compile' ] != 'false' AS compiled, r.timestamp AS timestamp
+    FROM benchmark.oss_ci_benchmark_v3 r
+    WHERE r.repo = {repo: String } AND mapContains(r.dependencies, 'torch') AND r.timestamp >= {since: DateTime64(3)}
+        AND (r.metric.'name' IN {metrics: Array(String) } OR empty({metrics: Array(String) }))
+)
+SELECT DISTINCT origin, torch, sha, compiled, DATE_TRUNC({unit: String }, fromUnixTimestamp(runs.timestamp)) FROM runs
+"""
+
+
+@pytest.mark.parametrize("file", ["r.json", "v3.json"])
+def test_a_dashboards_query_finds_the_repository_and_sees_eager_runs_as_eager(cli, monkeypatch, file):
+    pytest.importorskip("chdb")
+    monkeypatch.setenv("GITHUB_REPOSITORY", "o/r")
+    cli("export r.json --format oss-v3 -o v3.json")
+    line = "query --format csv --param since=2027-01-01 --param unit=day"
+    assert cli(line, NESTED_QUERY, file).out.splitlines()[1:] == ["kbench,2,,0,2027-01-01 00:00:00"]
+    assert cli(f"{line} --param repo=other", NESTED_QUERY, file).out.splitlines()[1:] == []
+
+
 def test_parameters_stay_text(cli):
     pytest.importorskip("chdb")
     sql = "select {s: String} s, {a: Array(String)} a, {b: Array(String)} b, {c: Array(String)} c, {n: Array(Int8)} n"
