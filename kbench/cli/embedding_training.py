@@ -93,9 +93,12 @@ def parse_training(options: Options, workload: Workload) -> Training:
     weight_decay = options["weight_decay"]
     if was_given("decay_mode") and not weight_decay:
         note("--decay-mode has no effect without --weight-decay")
+    is_stochastic = options["stoc"] and "fp16" in workload.row_types
+    if options["stoc"] and not is_stochastic:
+        note("--stoc has no effect on fp32 rows")
     with blaming("--eps"):
         decay_mode = options["decay_mode"] if weight_decay else "none"
-        optimizer = Optimizer(name, options["learning_rate"], options["eps"], weight_decay, decay_mode, options["stoc"])
+        optimizer = Optimizer(name, options["learning_rate"], options["eps"], weight_decay, decay_mode, is_stochastic)
     tables = options["weighted_num_requires_grad"]
     if tables is not None and not workload.weighted:
         raise BadInputError("--weighted-num-requires-grad needs --weighted")

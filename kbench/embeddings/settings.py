@@ -30,7 +30,7 @@ class Training:
             "eps": (optimizer.eps, EPS),
             "weight_decay": (optimizer.weight_decay, 0),
             "decay_mode": (optimizer.decay_mode, "none"),
-            "stoc": (optimizer.stochastic_rounding, False),
+            "rounding": ("stochastic" if optimizer.stochastic_rounding else None, None),
             "weighted_num_requires_grad": (tables, None),
             "deterministic": (self.is_deterministic, False),
         }

@@ -137,6 +137,44 @@ def test_module_that_skips_its_update_fails_however_small_the_steps(results, own
     assert ["(step 1, at a learning rate of 0.1)" in row["error"] for row in rows if row["error"]] == [True] * 2
 
 
+STOC = "--no-profile --weights-precision fp16 --stoc"
+ONE_VALUE = "--num-embeddings-list 1 --embedding-dim-list 1"
+
+
+def roundings(rows):
+    return {row["params"]["backend"]: row["params"].get("rounding") for row in rows}
+
+
+@pytest.mark.parametrize("flags", ["", "--learning-rate 0", f"{ONE_VALUE} --optimizer sgd"])
+def test_module_that_ignores_stoc_is_timed_and_labelled_for_what_it_does(results, own_module, flags):
+    own_module("__init__(self, t, o, **k): super().__init__(t, type(o)(o.name, o.learning_rate, o.eps, 0, 'none', 0))")
+    rows = results(f"{SPEC} {STOC} --backend kbench,torch,mine:make {flags}")
+    assert timed_rows(rows) == both_phases("kbench", "torch", "mine:make")
+    assert roundings(rows) == {"kbench": "stochastic", "torch": "stochastic", "mine:make": "nearest"}
+    assert ["stochastic" in row["description"] for row in rows] == [True, True, False] * 2
+
+
+@pytest.mark.fbgemm
+def test_fbgemm_on_the_cpu_is_labelled_as_rounding_to_the_nearest(cli):
+    output = cli(f"{MANY} --weights-precision fp16 --stoc --json r.json")
+    rows = json.loads(Path("r.json").read_text())["results"]
+    assert timed_rows(rows) == both_phases("kbench", "fbgemm")
+    assert roundings(rows) == {"kbench": "stochastic", "fbgemm": "nearest"}
+    assert "fbgemm, backward, nearest" in output.out and "[rounds_to_nearest]" in output.err
+    assert "stochastic rounding" not in output.out and "speedup" not in output.out
+
+
+def test_module_that_cuts_off_the_low_bits_fails(results, monkeypatch):
+    monkeypatch.setattr(torch, "randint_like", lambda bits, _: torch.zeros_like(bits))
+    rows = results(f"{SPEC} {STOC} --backend torch", status=1)
+    assert ["rounds fp16 rows with a bias" in row["error"] for row in rows] == [True] * 2
+
+
+def test_fp32_rows_are_not_labelled_with_a_rounding(results):
+    rows = results(f"{SPEC} --no-profile --stoc --backend kbench")
+    assert (roundings(rows), "rounding" in rows[0]["description"]) == ({"kbench": None}, False)
+
+
 def test_step_table_adds_up_each_backends_passes_and_memory(cli):
     text = cli(f"{SPEC} --backend kbench --no-row-wise --weights-precision fp16/fp32 --json r.json").out
     metrics = [row["metrics"] for row in json.loads(Path("r.json").read_text())["results"]]

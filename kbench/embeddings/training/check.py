@@ -1,6 +1,8 @@
 """Holds a backend's lookups and steps against the float64 references."""
 
-from collections.abc import Sequence
+import itertools
+import random
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +15,11 @@ from kbench.embeddings.tables import Tables
 from kbench.embeddings.training.bags import split_weights
 from kbench.embeddings.training.optimizer import Optimizer
 from kbench.embeddings.training.reference import ExpectedStep, States
+from kbench.embeddings.training.rounding import RoundingTally
 from kbench.embeddings.training.steps import backward_pass, with_own_weights
 from kbench.families.family import CandidateError
+
+_MOST_EXTRA_STEPS = 1000
 
 
 class _RowsOfModule(Tables):
@@ -35,10 +40,18 @@ def check_steps(
     optimizer: Optimizer,
     requests: Sequence[Request],
     gradient: torch.Tensor,
-) -> None:
-    """Takes a step on each request with a module built from `tables`. Raises CandidateError if one is wrong."""
-    lookup = job.workload.lookup
-    for number, given in enumerate(requests):
+    tells_rounding: bool,
+) -> RoundingTally:
+    """Takes a step on each request with a module built from `tables`. Raises CandidateError if one is wrong.
+
+    With `tells_rounding`, it goes on until it has seen enough fp16 rows to tell whether their rounding is stochastic.
+    """
+    lookup, tally = job.workload.lookup, RoundingTally()
+    steps: Iterator[tuple[Request, torch.Tensor]] = zip(requests, itertools.repeat(gradient))
+    if optimizer.stochastic_rounding and tells_rounding and any(spec.row_type == "fp16" for spec in tables.specs):
+        extra_steps = itertools.takewhile(lambda _: not tally.is_decided, _extra_steps(requests, gradient))
+        steps = itertools.chain(steps, extra_steps)
+    for number, (given, step_gradient) in enumerate(steps):
         request = with_own_weights(given, job)
         weights, states = _weights_and_states(module, tables, optimizer)
         output = module(*prepared(module, request))
@@ -46,13 +59,25 @@ def check_steps(
             raise CandidateError(f"its output is wrong: {error}")
         if not output.requires_grad:
             raise CandidateError("its output has no backward pass; give it one with torch.autograd.Function")
-        own_gradient = gradient[: len(output)].roll(number, dims=0)
+        own_gradient = step_gradient[: len(output)].roll(number, dims=0)
         expected = ExpectedStep(weights, states, lookup, optimizer, request, own_gradient, seed=number)
         backward_pass(module, output, own_gradient)
         after = _weights_and_states(module, tables, optimizer)
         if error := expected.find_error(*after, _weight_gradient(request, job)):
             when = f"step {number + 1}, at a learning rate of {optimizer.learning_rate:g}"
             raise CandidateError(f"its step is wrong: {error} ({when})")
+        if optimizer.stochastic_rounding:
+            expected.add_roundings(after[0], tally)
+    if tally.is_biased:
+        raise CandidateError("its step is wrong: it rounds fp16 rows with a bias, so small steps would not add up")
+    return tally
+
+
+def _extra_steps(requests: Sequence[Request], gradient: torch.Tensor) -> Iterator[tuple[Request, torch.Tensor]]:
+    """Of any sign and of many sizes, since a step much larger or smaller than its row shows nothing of the rounding."""
+    draw = random.Random(0)
+    for request in itertools.islice(itertools.cycle(requests), _MOST_EXTRA_STEPS):
+        yield request, gradient * draw.choice([-1, 1]) * 2 ** draw.uniform(-10, 0)
 
 
 def _weights_and_states(module: Any, tables: Tables, optimizer: Optimizer) -> tuple[list[torch.Tensor], States]:

@@ -4,6 +4,7 @@ import functools
 import gc
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,10 +19,16 @@ from kbench.embeddings.training.backends import trainer_factory_of
 from kbench.embeddings.training.check import check_steps
 from kbench.embeddings.training.optimizer import Optimizer
 from kbench.embeddings.training.steps import BackwardCalls, with_own_weights
-from kbench.results.result import Result
+from kbench.results.result import Notice, Result
+from kbench.timing.case import Case
 from kbench.timing.devices.device import Device
 from kbench.timing.notices import NOT_FINITE
 from kbench.timing.session import Measured
+from kbench.timing.tracing import Timed
+
+_IGNORES_STOC = Notice(
+    "rounds_to_nearest", "it takes --stoc but rounds to the nearest, so it is not set against a backend that honours it"
+)
 
 
 class TrainingLineup(TableLineup):
@@ -29,6 +36,7 @@ class TrainingLineup(TableLineup):
         assert job.training
         self._optimizer = job.training.optimizer
         self._modules: dict[str, Any] = {}  # or the exception that each one raised
+        self._rounding_to_nearest: set[str] = set()  # backends that ignore --stoc, as their rows name them
         super().__init__(job, device)
 
     def phases(self) -> list[Phase]:
@@ -53,6 +61,14 @@ class TrainingLineup(TableLineup):
             raise module
         return functools.partial(self._backward_calls if phase.updates_rows else self._forward_calls, module)
 
+    def measure(self, cases: Sequence[Case]) -> Sequence[Timed]:
+        timed = super().measure(cases)
+        for result in (entry.result for entry in timed if entry.result.params["backend"] in self._rounding_to_nearest):
+            result.params = {**result.params, "rounding": "nearest"}
+            result.description = result.description.replace("stochastic rounding", "rounding to the nearest")
+            result.warnings.append(_IGNORES_STOC)
+        return timed
+
     def annotate(self, measured: Measured) -> None:
         super().annotate(measured)
         result = measured.result
@@ -67,16 +83,18 @@ class TrainingLineup(TableLineup):
         asked = self._optimizer
         bolder = replace(asked, learning_rate=max(asked.learning_rate, LEARNING_RATE), eps=min(asked.eps, EPS))
         if bolder != asked:
-            self._build_and_check(backend, bolder)
+            self._build_and_check(backend, bolder, tells_rounding=True)
             gc.collect()  # there may be no room for two copies of the tables
-        return self._build_and_check(backend, asked)
+        return self._build_and_check(backend, asked, tells_rounding=bolder == asked)
 
-    def _build_and_check(self, backend: str, optimizer: Optimizer) -> Any:
+    def _build_and_check(self, backend: str, optimizer: Optimizer, tells_rounding: bool) -> Any:
         factory = trainer_factory_of(backend, self.job, self.device.torch_device)
         module = factory(self.tables, self.job.workload.lookup, optimizer)
         # Later steps start from a state that is not zero, and from rows that earlier ones have changed.
         requests = [self.requests[number] for number in (0, -1, 0)]
-        check_steps(module, self.tables, self.job, optimizer, requests, self._gradient(requests))
+        steps = requests, self._gradient(requests)
+        if check_steps(module, self.tables, self.job, optimizer, *steps, tells_rounding).is_to_nearest:
+            self._rounding_to_nearest.add(Path(backend).name)
         return module
 
     def _forward_calls(self, module: Any, requests: Sequence[Request]) -> dict[str, Any]:

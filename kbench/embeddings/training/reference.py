@@ -11,6 +11,7 @@ from scipy import sparse
 from kbench.embeddings.requests import Request
 from kbench.embeddings.spec import Lookup
 from kbench.embeddings.training.optimizer import Optimizer
+from kbench.embeddings.training.rounding import RoundingTally
 
 States = Sequence[Sequence[torch.Tensor]]  # for each table, a list of one tensor, or of none with SGD
 
@@ -72,6 +73,7 @@ class ExpectedStep:
     ) -> None:
         self._optimizer = optimizer
         self._rows: list[_Expected] = []
+        self._unrounded_rows: dict[int, _Expected] = {}  # those that are read, by fp16 table
         self._states: list[_Expected] = []
         self._weight_gradients: list[_Expected] = []
         reads = _reads_by_table(weights, feature_tables or range(len(weights)), lookup, request.to("cpu"), gradient)
@@ -79,7 +81,7 @@ class ExpectedStep:
         for table, (values, own_reads) in enumerate(zip(weights, reads, strict=True)):
             budget = max(_LEAST_SAMPLED_ROWS, _SAMPLED_VALUES // len(weights) // values.shape[1])
             rows = _sample_rows(len(values), own_reads, budget, random)
-            self._follow(rows, values, None if optimizer.name == "sgd" else states[table][0], own_reads)
+            self._follow(table, rows, values, None if optimizer.name == "sgd" else states[table][0], own_reads)
             if request.per_sample_weights is not None:
                 self._weight_gradients += [_weight_gradient(values, own, budget, random) for own in own_reads]
 
@@ -103,8 +105,12 @@ class ExpectedStep:
                     return error
         return None
 
+    def add_roundings(self, weights: Sequence[torch.Tensor], tally: RoundingTally) -> None:
+        for table, (rows, exact, error) in self._unrounded_rows.items():
+            tally.add(exact, error, _gathered(weights[table], rows))
+
     def _follow(
-        self, rows: np.ndarray, values: torch.Tensor, state: torch.Tensor | None, reads: Sequence[_Reads]
+        self, table: int, rows: np.ndarray, values: torch.Tensor, state: torch.Tensor | None, reads: Sequence[_Reads]
     ) -> None:
         optimizer, old = self._optimizer, _gathered(values, rows)
         gradient, magnitude, read_counts = _summed_gradients(rows, old.shape[1], reads)
@@ -126,6 +132,7 @@ class ExpectedStep:
         error += _FLOAT32_ROUNDINGS * _EPS * (np.abs(old) + rate * np.abs(gradient)) + _TINY
         if values.dtype == torch.float16:
             error += _fp16_spacing(rate * gradient) / 2  # FBGEMM's CPU kernels round the step too
+            self._unrounded_rows[table] = _Expected(*(part[is_read[:, 0]] for part in (rows, new, error)))
             spacing = _fp16_spacing(np.abs(new) + error)
             error += spacing if optimizer.stochastic_rounding else spacing / 2
         self._rows.append(_Expected(rows, np.where(is_read, new, old), is_read * error))
