@@ -87,6 +87,14 @@ def unregister(library: torch.library.Library) -> None:
     library._destroy()
 
 
+def is_gradient_wanted(leaf_node: Any) -> bool:
+    """Whether the backward pass that is running has been asked for the gradient of this node's tensor."""
+    try:
+        return torch._C._will_engine_execute_node(leaf_node)
+    except RuntimeError:  # raised for an input of torch.autograd.grad
+        return True
+
+
 def write_count(tensor: torch.Tensor) -> int:
     """Rises when torch writes to `tensor`. An inference tensor keeps no count."""
     return 0 if tensor.is_inference() else tensor._version

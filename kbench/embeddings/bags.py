@@ -14,6 +14,7 @@ from kbench.embeddings.tables import Tables
 from kbench.errors import BadInputError
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
+_LAYOUTS = "table_layouts"  # a key of the state dict
 CompiledLookup = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], tuple[torch.Tensor, int]]
 
 
@@ -143,21 +144,40 @@ class EmbeddingBags(torch.nn.Module):
             self._use(self.tables.to(device))
         return self
 
+    def _layout_texts(self) -> list[str]:
+        """For each table, all that decides how its saved bytes are read."""
+        tables = self.tables
+        return [
+            layout_text(spec)
+            + (f", padded to {stride} bytes a row" if stride != spec.row_bytes else "")
+            + (f", pruned from {len(remapping):,} rows" if remapping is not None else "")
+            for spec, stride, remapping in zip(tables.specs, tables.strides_bytes, tables.remappings, strict=True)
+        ]
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """Rows are saved as bytes, which other tables of the same size would accept. So it notes whose they are."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if hasattr(destination, "_metadata"):  # a caller's own dict has none
-            destination._metadata[prefix[:-1]]["tables"] = list(map(_layout_text, self.tables.specs))
+        text = "\n".join(self._layout_texts())  # as a tensor, which every format of checkpoint keeps
+        destination[prefix + _LAYOUTS] = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
         """Always into the buffers that the kernels read, even with `assign=True`."""
-        layouts = list(map(_layout_text, self.tables.specs))
-        pairs = itertools.zip_longest(metadata.get("tables", layouts), layouts, fillvalue="absent")
-        for table, (saved, own) in enumerate(pairs):
-            if saved != own and any(prefix + name in state for name in self._buffers):
-                *_, errors = rest
-                errors.append(f"table {table} is {saved} in the checkpoint, and {own} in {prefix[:-1] or 'the module'}")
-                return
+        name, layouts = prefix[:-1] or "the module", state.pop(prefix + _LAYOUTS, None)
+        if layouts is not None:
+            saved_texts = bytes(layouts.tolist()).decode().splitlines()
+            pairs = itertools.zip_longest(saved_texts, self._layout_texts(), fillvalue="absent")
+            for table, (saved, own) in enumerate(pairs):
+                if saved != own:
+                    *_, errors = rest
+                    errors.append(f"table {table} is {saved} in the checkpoint, and {own} in {name}")
+                    return
+        elif any(prefix + buffer in state for buffer in self._buffers):
+            warnings.warn(
+                f"the checkpoint has no {prefix}{_LAYOUTS}, so only its size shows that it holds the tables of {name}; "
+                "if it does, save it again",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         super()._load_from_state_dict(state, prefix, {**metadata, "assign_to_params_buffers": False}, *rest)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -171,6 +191,6 @@ class EmbeddingBags(torch.nn.Module):
         return f"{len(self.tables.specs)} tables, {self.lookup}"
 
 
-def _layout_text(spec: TableSpec) -> str:
+def layout_text(spec: TableSpec) -> str:
     exponent = f" (exponent bits {spec.fp8_exponent_bits}, bias {spec.fp8_exponent_bias})"
     return f"{spec.rows:,} x {spec.dim} {spec.row_type}{exponent if spec.row_type == 'fp8' else ''}"

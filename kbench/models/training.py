@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.autograd.profiler import record_function
 
+from kbench.embeddings.training.bags import TrainableBags
 from kbench.errors import BadInputError
 from kbench.models.anatomy import MODULE_PREFIX, PHASE_PREFIX
 from kbench.models.model import Model, output_tensors
@@ -59,8 +60,11 @@ class TrainingStep:
         self._scaler = torch.amp.GradScaler(
             device.type, _LOSS_SCALE, growth_interval=_NEVER, enabled=spec.dtype == "fp16"
         )
+        self._bags = [part for part in model.module.modules() if isinstance(part, TrainableBags)]
 
     def __call__(self, *inputs: Any) -> torch.Tensor:
+        for bags in self._bags:  # variants of a model share them
+            bags.grad_scaler = self._scaler
         with torch.enable_grad():
             with record_function(f"{PHASE_PREFIX}forward"):
                 loss = self._loss(self._output(inputs), inputs[-1])

@@ -33,10 +33,10 @@ class Target:
 
 
 class InterpretedTraining(TrainableBags, Interpreted):
-    def _build_backward_kernel(self):
+    def _build_backward_kernel(self, lookup):
         from kbench.embeddings.gpu.backward import GpuBackward
 
-        return GpuBackward(self.tables, self.feature_tables, self.lookup, self.state, self.state_offsets)
+        return GpuBackward(self.tables, self.feature_tables, lookup, self.state, self.state_offsets)
 
 
 TARGETS = {
@@ -113,3 +113,11 @@ def test_stochastic_rounding_keeps_steps_that_nearest_rounding_loses(target, sta
     assert moved.mean().item() == pytest.approx(0.5, abs=0.05)
     assert moved.var().item() == pytest.approx(4 * 1 / 8 * 7 / 8, rel=0.2)
     assert moved.std(dim=0).min() > 0 and moved.std(dim=1).min() > 0
+
+
+def test_scaled_gradient_is_unscaled_in_float32_and_skipped_if_it_overflows(target):
+    bags = target.filled(0, [TableSpec(2, 8, "fp32")], Optimizer("sgd", learning_rate=1), output_dtype="fp16")
+    bags.grad_scaler, _optimizer = torch.amp.GradScaler(target.device), torch.optim.SGD(bags.parameters())
+    for scaled_gradient in (2.0**-14, float("inf")):
+        target.step(bags, [0], [0, 1], scaled_gradient)
+    assert bags.split_embedding_weights()[0].tolist() == [[-(2.0**-30)] * 8, [0] * 8]

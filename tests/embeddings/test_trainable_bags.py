@@ -94,7 +94,7 @@ def test_empty_batch_changes_nothing(offsets):
 def resumed_from_state_dict(bags):
     file = io.BytesIO()
     torch.save(bags.state_dict(), file)
-    other = TrainableBags(bags.tables.specs, bags.optimizer, seed=99)
+    other = TrainableBags(bags.tables.specs, ROWWISE, seed=99)
     other.load_state_dict(torch.load(io.BytesIO(file.getvalue())), assign=True)
     return other
 
@@ -109,6 +109,7 @@ def resumed_from_pickle(bags):
 def test_resumed_run_matches_the_unbroken_one(resume):
     case = case_of([TableSpec(30, 128, "fp16"), TableSpec(30, 8, "fp32")])
     bags, request = case.build(TrainableBags), case.request()
+    bags.set_learning_rate(0.03)
     step(bags, request)
     other = resume(bags)
     for module in (bags, other):
@@ -117,21 +118,52 @@ def test_resumed_run_matches_the_unbroken_one(resume):
     assert_same(bags, other)
 
 
+def through_torch_save(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def through_safetensors(state):
+    safetensors = pytest.importorskip("safetensors.torch")
+    return safetensors.load(safetensors.save(state))
+
+
+def tables_of(*specs, **options):
+    return Tables([TableSpec(*spec) for spec in specs], **options).fill_random()
+
+
+TWO_INT8 = (8, 8, "int8"), (8, 8, "int8")
+
+
+@pytest.mark.parametrize("stored", [through_torch_save, dict, through_safetensors])
 @pytest.mark.parametrize(
     ("kind", "saved", "other"),
     [
-        (TrainableBags, [(8, 16, "fp32")], [(8, 32, "fp16")]),
-        (EmbeddingBags, [(32, 8, "int8"), (64, 8, "int8")], [(64, 8, "int8"), (32, 8, "int8")]),
-        (EmbeddingBags, [(8, 16, "fp8", 4, 7)], [(8, 16, "fp8", 5, 15)]),
+        (TrainableBags, tables_of((8, 16, "fp32"), (8, 8, "fp32")), tables_of((8, 32, "fp16"), (8, 8, "fp32"))),
+        (EmbeddingBags, tables_of((32, 8, "int8"), (64, 8, "int8")), tables_of((64, 8, "int8"), (32, 8, "int8"))),
+        (EmbeddingBags, tables_of((8, 16, "fp8", 4, 7)), tables_of((8, 16, "fp8", 5, 15))),
+        (EmbeddingBags, *(tables_of((2, 3, "fp32"), (2, 8, "fp32"), padded_for_gpu=pads) for pads in (False, True))),
+        (EmbeddingBags, *(tables_of(*TWO_INT8, remappings=[torch.arange(8), None][::way]) for way in (1, -1))),
     ],
 )
-def test_checkpoint_of_other_tables_with_as_many_bytes_is_refused(kind, saved, other):
-    source, target = (torch.nn.Sequential(kind([TableSpec(*spec) for spec in specs])) for specs in (saved, other))
-    file, before = io.BytesIO(), copy.deepcopy(target)
-    torch.save(source.state_dict(), file)
-    with pytest.raises(RuntimeError, match=f"table 0 is {saved[0][0]} x .* in the checkpoint"):
-        target.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+def test_checkpoint_of_other_tables_with_as_many_bytes_is_refused(kind, saved, other, stored):
+    source, target = (torch.nn.Sequential(kind(tables)) for tables in (saved, other))
+    before, state = copy.deepcopy(target), stored(source.state_dict())
+    with pytest.raises(RuntimeError, match=f"table 0 is {saved.specs[0].rows} x .* in the checkpoint"):
+        target.load_state_dict(state, strict=False)
     assert_same(target, before)
+    same = copy.deepcopy(source)
+    same[0].tables.rows(0).zero_()
+    same.load_state_dict(state)
+    assert_same(same, source)
+
+
+def test_checkpoint_of_the_first_release_loads_with_a_warning():
+    saved, bags = tables_of(*TWO_INT8), EmbeddingBags(tables_of(*TWO_INT8).fill_random(seed=1))
+    with pytest.warns(RuntimeWarning, match="has no table_layouts"):
+        bags.load_state_dict({"weights": saved.buffer, "remapping": saved.remapping_buffer})
+    assert torch.equal(bags.tables.buffer, saved.buffer)
 
 
 def test_checkpoint_loads_into_the_layout_of_a_gpu():
@@ -165,6 +197,26 @@ def test_frozen_tables_stay_as_they_are_and_still_give_the_weights_gradient(pool
         gradients.append(weights.grad)
     torch.testing.assert_close(*gradients)
     assert_same(frozen, before)
+
+
+def test_asking_for_the_weights_gradient_alone_is_no_step():
+    case = case_of([TableSpec(30, 8, "fp32")], is_weighted=True)
+    bags, request = case.build(TrainableBags), case.request()
+    before, weights = copy.deepcopy(bags), request.per_sample_weights.requires_grad_()
+    [alone] = torch.autograd.grad(bags(*request).sum(), weights)
+    assert_same(bags, before)
+    with_rows, _ = torch.autograd.grad(bags(*request).sum(), [weights, *bags.parameters()], allow_unused=True)
+    torch.testing.assert_close(alone, with_rows)
+    assert bags.steps == 1
+
+
+def test_weights_gradient_from_rows_that_have_changed_is_refused():
+    case = case_of([TableSpec(30, 8, "fp32")], is_weighted=True)
+    bags, request = case.build(TrainableBags), case.request()
+    (bags(*request) + bags(*request)).sum().backward()
+    request.per_sample_weights.requires_grad_()
+    with pytest.raises(BadInputError, match="a step has changed the rows since this lookup"):
+        (bags(*request) + bags(*request)).sum().backward()
 
 
 def test_inference_module_can_share_the_trained_tables():

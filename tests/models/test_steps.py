@@ -59,9 +59,10 @@ def test_a_training_step_gives_each_kernel_its_phase_and_module(results, optimiz
     assert (update["phase"], update["metrics"]["bytes"]) == ("optimizer", passes * weight_bytes)
 
 
-def test_dlrm_updates_its_tables_in_the_backward_pass(results, monkeypatch):
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_dlrm_updates_its_tables_in_the_backward_pass(results, monkeypatch, dtype):
     monkeypatch.setattr("kbench.models.built_in._ROWS", 100)
-    [result] = results("dlrm --mode train --batch-size 2 --dtype bf16")
+    [result] = results(f"dlrm --mode train --batch-size 2 --dtype {dtype}")
     of_tables = [row for row in result["kernels"] if row.get("module") == "embeddings" and "kbench" in row["name"]]
     assert sorted(row["phase"] for row in of_tables) == ["backward", "forward"]
 

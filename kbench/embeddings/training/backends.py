@@ -22,6 +22,7 @@ from kbench.embeddings.training.per_table import SparseTrainer
 from kbench.imports import require_extra
 
 TrainerFactory = Callable[[Tables, Lookup, Optimizer], Any]
+_NO_SCALER = torch.amp.GradScaler(enabled=False)  # one that the process has is not the benchmark's
 
 
 def trainer_factory_of(name: str, job: EmbeddingSettings, device: torch.device) -> TrainerFactory:
@@ -38,7 +39,9 @@ def trainer_factory_of(name: str, job: EmbeddingSettings, device: torch.device) 
 
 
 def _own(seed: int, tables: Tables, lookup: Lookup, optimizer: Optimizer) -> TrainableBags:
-    return TrainableBags(tables, optimizer, **vars(lookup), seed=seed)
+    bags = TrainableBags(tables, optimizer, **vars(lookup), seed=seed)
+    bags.grad_scaler = _NO_SCALER
+    return bags
 
 
 def _fbgemm(job: EmbeddingSettings, device: torch.device, tables: Tables, lookup: Lookup, optimizer: Optimizer) -> Any:

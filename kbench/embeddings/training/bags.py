@@ -3,24 +3,28 @@
 import dataclasses
 import itertools
 import math
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from kbench.embeddings.bags import EmbeddingBags
+from kbench.embeddings.bags import EmbeddingBags, layout_text
 from kbench.embeddings.formats import TORCH_DTYPE_NAMES
 from kbench.embeddings.requests import Request
-from kbench.embeddings.spec import TableSpec
+from kbench.embeddings.spec import PRUNED, Lookup, TableSpec
 from kbench.embeddings.tables import Tables, zeroed_bytes
 from kbench.embeddings.training.optimizer import TRAINABLE_ROW_TYPES, Optimizer
+from kbench.embeddings.training.wrappers import WrapperCheck
 from kbench.errors import BadInputError
+from kbench.torch_private import is_gradient_wanted
 
 # Takes the request, the output's gradient, the optimizer, a seed, and whether to return the weights' gradient.
 BackwardKernel = Callable[[Request, torch.Tensor, Optimizer, int, bool], torch.Tensor | None]
 
 _SEED_STRIDE = 0x9E3779B1  # keeps the steps of nearby seeds apart
 _SEED_LIMIT = 1 << 31
+_PROGRESS = struct.Struct("<qqd")  # the seed, the steps taken and the learning rate
 
 
 class TrainableBags(EmbeddingBags):
@@ -33,7 +37,8 @@ class TrainableBags(EmbeddingBags):
     """
 
     state: torch.Tensor
-    _backward_kernel: BackwardKernel | None
+    _backward_kernels: dict[torch.dtype, BackwardKernel]  # by the type of the gradient
+    grad_scaler: torch.amp.GradScaler | None = None  # the one that scales every loss which reaches these rows
 
     def __init__(
         self,
@@ -52,11 +57,12 @@ class TrainableBags(EmbeddingBags):
         lookup = {"pooling": pooling, "output_dtype": output_dtype, "bounds_check": bounds_check}
         super().__init__(tables, **lookup, feature_tables=feature_tables, device=own_device, seed=seed)
         self._optimizer, self._seed, self.steps = optimizer or Optimizer(), seed, 0
+        self._check_wrappers = WrapperCheck()
         state_sizes = [math.prod(self._optimizer.state_shape(spec)) for spec in self.tables.specs]
         *self.state_offsets, state_size = itertools.accumulate(state_sizes, initial=0)
         self.register_buffer("state", _zeroed_state(state_size, self.tables.device))
-        # Autograd visits only what leads to a parameter. This one is empty, and never gets a gradient.
-        self.anchor = torch.nn.Parameter(torch.empty(0, device=self.tables.device))
+        # Autograd visits only what leads to a parameter. This one's gradient tells a GradScaler of an overflow.
+        self.anchor = torch.nn.Parameter(torch.zeros((), device=self.tables.device))
         if device is not None:
             self.to(device)
 
@@ -110,15 +116,32 @@ class TrainableBags(EmbeddingBags):
             return super().forward(indices, offsets, per_sample_weights)
         return _LookUpThenUpdate.apply(self.anchor, per_sample_weights, self, indices, offsets)
 
+    def _update(
+        self, request: Request, gradient: torch.Tensor, wants_weight_gradient: bool
+    ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """Returns the gradients of the anchor and of the per-sample weights."""
+        scaler = self.grad_scaler
+        self._check_wrappers(self, scaler)
+        if scaler is None or not scaler.is_enabled():
+            return None, self._step(request, gradient, wants_weight_gradient)
+        scale = scaler.scale(gradient.new_ones((), dtype=torch.float32))  # get_scale() would wait for a GPU
+        unscaled = gradient.float() / scale  # in fp16 it would underflow
+        zero_or_nan = unscaled.sum() * 0
+        request = request._replace(indices=request.indices.masked_fill(zero_or_nan.isnan(), PRUNED))
+        weight_gradient = self._step(request, unscaled, wants_weight_gradient)
+        return zero_or_nan, None if weight_gradient is None else weight_gradient * scale
+
     def _step(self, request: Request, gradient: torch.Tensor, wants_weight_gradient: bool) -> torch.Tensor | None:
-        if self._backward_kernel is None:
-            self._backward_kernel = self._build_backward_kernel()
+        if (kernel := self._backward_kernels.get(gradient.dtype)) is None:
+            lookup = dataclasses.replace(self.lookup, output_dtype="fp32")
+            kernel = self._build_backward_kernel(lookup if gradient.dtype == torch.float32 else self.lookup)
+            self._backward_kernels[gradient.dtype] = kernel
         seed = (self._seed * _SEED_STRIDE + self.steps) % _SEED_LIMIT
         vars(self)["steps"] += 1  # a module's __setattr__ takes longer than a small batch
-        return self._backward_kernel(request, gradient, self._optimizer, seed, wants_weight_gradient)
+        return kernel(request, gradient, self._optimizer, seed, wants_weight_gradient)
 
-    def _build_backward_kernel(self) -> BackwardKernel:
-        job = self.tables, self.feature_tables, self.lookup, self.state, self.state_offsets
+    def _build_backward_kernel(self, lookup: Lookup) -> BackwardKernel:
+        job = self.tables, self.feature_tables, lookup, self.state, self.state_offsets
         if self.tables.device.type != "cpu":
             from kbench.embeddings.gpu.backward import GpuBackward
 
@@ -128,7 +151,7 @@ class TrainableBags(EmbeddingBags):
         return CpuBackward(*job)
 
     def _weight_gradient_alone(self, request: Request, gradient: torch.Tensor) -> torch.Tensor:
-        """For frozen tables, where the kernel must not run. It is the slope of a lookup that is linear in weights."""
+        """For rows that must not change. It is the slope of a lookup that is linear in weights."""
         features = len(self.feature_tables)
         weights = self.split_embedding_weights()
         lengths = request.offsets.diff().view(features, -1)
@@ -147,7 +170,7 @@ class TrainableBags(EmbeddingBags):
     def _use(self, tables: Tables) -> None:
         self.tables = tables
         self._kernels = {}
-        self._backward_kernel = None
+        self._backward_kernels = {}
         for table in range(len(tables.specs)):  # without padding, so that a checkpoint loads on any device
             self.register_buffer(f"rows_{table}", tables.rows(table))
 
@@ -156,18 +179,25 @@ class TrainableBags(EmbeddingBags):
         device = self.tables.device
         if self.state.device != device:
             self.state = _zeroed_state(len(self.state), device).copy_(self.state)
-            self.anchor = torch.nn.Parameter(torch.empty(0, device=device), self.anchor.requires_grad)
+            self.anchor = torch.nn.Parameter(torch.zeros((), device=device), self.anchor.requires_grad)
         return self
 
+    def _layout_texts(self) -> list[str]:
+        return list(map(layout_text, self.tables.specs))  # its rows are saved without padding
+
     def get_extra_state(self) -> torch.Tensor:
-        """So that a run that resumes from a checkpoint rounds as the unbroken one would."""
-        return torch.tensor([self._seed % _SEED_LIMIT, self.steps])
+        """So that a resumed run steps and rounds as the unbroken one would. As bytes, which no cast to fp16 meets."""
+        packed = _PROGRESS.pack(self._seed % _SEED_LIMIT, self.steps, self._optimizer.learning_rate)
+        return torch.tensor(list(packed), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: torch.Tensor) -> None:
-        self._seed, self.steps = state.tolist()
+        self._seed, self.steps, learning_rate = _PROGRESS.unpack(bytes(state.tolist()))
+        self.set_learning_rate(learning_rate)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_backward_kernel": None}
+        """A copy of the scaler would keep an old scale."""
+        fresh: dict[str, Any] = {"_backward_kernels": {}, "grad_scaler": None, "_check_wrappers": WrapperCheck()}
+        return super().__getstate__() | fresh
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self._optimizer}"
@@ -183,7 +213,7 @@ class _LookUpThenUpdate(torch.autograd.Function):
         indices: torch.Tensor,
         offsets: torch.Tensor,
     ) -> torch.Tensor:
-        context.bags = bags
+        context.bags, context.steps = bags, bags.steps
         context.save_for_backward(
             indices.contiguous(), offsets.contiguous(), None if weights is None else weights.contiguous()
         )
@@ -195,11 +225,17 @@ class _LookUpThenUpdate(torch.autograd.Function):
             raise BadInputError("TrainableBags updates its rows in the backward pass, so create_graph cannot be used")
         request, bags = Request(*context.saved_tensors), context.bags
         updates_rows, wants_weight_gradient = context.needs_input_grad[:2]
+        if wants_weight_gradient:
+            if bags.steps != context.steps:
+                raise BadInputError(
+                    "a step has changed the rows since this lookup, so its per_sample_weights would get a wrong "
+                    "gradient; look all features up in one call, with feature_tables, and run its backward pass once"
+                )
+            # torch.autograd.grad may have come here for the weights alone.
+            updates_rows = updates_rows and is_gradient_wanted(context.next_functions[0][0])
         if updates_rows:
-            weight_gradient = bags._step(request, gradient.contiguous(), wants_weight_gradient)
-        else:
-            weight_gradient = bags._weight_gradient_alone(request, gradient)
-        return None, weight_gradient, None, None, None
+            return *bags._update(request, gradient.contiguous(), wants_weight_gradient), None, None, None
+        return None, bags._weight_gradient_alone(request, gradient), None, None, None
 
 
 def split_weights(tables: Tables) -> list[torch.Tensor]:
