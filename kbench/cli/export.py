@@ -10,7 +10,7 @@ from kbench.cli.result_inputs import benchmark_name_option, load, load_as_record
 from kbench.errors import BadInputError
 from kbench.export import pytest_benchmark, spreadsheet, v3
 from kbench.export.sources import name_failures
-from kbench.results.cases import named_apart
+from kbench.results.cases import full_label, named_apart
 
 
 @click.command()
@@ -31,6 +31,9 @@ def command(paths: Sequence[Path], form: str, output: str, each_row: bool, bench
         results = load(paths)
         name_failures(results, note_skipped)
         content = pytest_benchmark.encode(named_apart(results))
+        for result in results:
+            if not (result.error or pytest_benchmark.can_hold(result)):
+                note_skipped(f"{full_label(result)} has no samples of kernel or wall time, which this format needs")
     else:
         content = v3.encode(load_as_records(paths, benchmark_name), each_row)
         if output.endswith(".jsonl"):

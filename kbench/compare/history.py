@@ -1,20 +1,24 @@
 """Each case over commits, and where its level changed."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from kbench.compare.change import metrics_to_judge
 from kbench.compare.levels import Shift, find_shifts
+from kbench.compare.machine_speed import could_be_the_machine
 from kbench.errors import BadInputError
 from kbench.git import commits_oldest_first, resolve_commit
 from kbench.results.cases import CaseKey, Cases, by_case, environment_of, full_label, short_labels
 from kbench.results.metrics import better_sign
 from kbench.results.result import Result
 from kbench.results.statistics import median
+
+_COMMITS_BESIDE_A_SHIFT = 2  # the fewest that a level has
 
 
 @dataclass(frozen=True)
@@ -76,8 +80,16 @@ def histories(timeline: Timeline, metrics: Collection[str] = ()) -> list[Series]
         for metric in metrics_to_judge(sound, [], metrics):
             if at_commit := runs_by_commit(sound, metric):
                 values = commit_medians(at_commit, metric)
-                found.append(Series(key, label, metric, list(at_commit), values, find_shifts(np.log(values))))
+                shifts = [_with_cause(shift, [*at_commit.values()], metric) for shift in find_shifts(np.log(values))]
+                found.append(Series(key, label, metric, list(at_commit), values, shifts))
     return found
+
+
+def _with_cause(shift: Shift, runs_of_commits: Sequence[Sequence[Result]], metric: str) -> Shift:
+    before = itertools.chain(*runs_of_commits[: shift.last_before + 1][-_COMMITS_BESIDE_A_SHIFT:])
+    after = itertools.chain(*runs_of_commits[shift.first_after :][:_COMMITS_BESIDE_A_SHIFT])
+    log_change = shift.level_after - shift.level_before
+    return replace(shift, could_be_the_machine=could_be_the_machine(log_change, metric, [*before], [*after]))
 
 
 def runs_by_commit(runs: Sequence[Result], metric: str) -> dict[str, list[Result]]:

@@ -24,6 +24,7 @@ class Shift:
     level_before: float
     level_after: float
     is_creep: bool = False
+    could_be_the_machine: bool = False
 
 
 @dataclass(frozen=True)

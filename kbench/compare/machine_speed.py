@@ -16,7 +16,7 @@ _UNITS_OF_SPEED = ("_us", "_ms", "_s")
 
 def allowing_for_machine(estimate: Estimate, metric: str, base: Sequence[Result], new: Sequence[Result]) -> Estimate:
     """A slower machine can pass for slower code, and a faster one can hide it."""
-    if not metric.endswith(_UNITS_OF_SPEED) or not better_sign(metric):
+    if not _is_speed(metric):
         return estimate
     slowed, sped_up = _SENSITIVITY * _log_slowdown(base, new), _SENSITIVITY * _log_slowdown(new, base)
     has_worsened = better_sign(metric) * estimate.change < 0
@@ -24,6 +24,14 @@ def allowing_for_machine(estimate: Estimate, metric: str, base: Sequence[Result]
     if (half_width, margin) == (estimate.half_width, estimate.margin):
         return estimate
     return replace(estimate, half_width=half_width, margin=margin, machine_change=max(slowed, sped_up) / _SENSITIVITY)
+
+
+def could_be_the_machine(log_change: float, metric: str, base: Sequence[Result], new: Sequence[Result]) -> bool:
+    return allowing_for_machine(Estimate(log_change, 0, 0), metric, base, new).half_width >= abs(log_change)
+
+
+def _is_speed(metric: str) -> bool:
+    return metric.endswith(_UNITS_OF_SPEED) and bool(better_sign(metric))
 
 
 def _log_slowdown(first: Sequence[Result], second: Sequence[Result]) -> float:

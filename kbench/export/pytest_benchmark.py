@@ -109,9 +109,13 @@ def _restore_from_extra_info(result: Result, environment: Environment, extra_inf
     result.method.yardsticks = msgspec.convert(extra_info.get("kbench_yardsticks"), dict[str, float] | None)
 
 
+def can_hold(result: Result) -> bool:
+    return bool(result.samples.get(result.time_metric))
+
+
 def encode(results: Sequence[Result]) -> bytes:
     """One run, which that tool matches by `fullname` alone."""
-    timed = [result for result in results if result.samples.get(result.time_metric)]
+    timed = list(filter(can_hold, results))
     if not timed:
         raise BadInputError(
             "pytest-benchmark's format needs samples of kernel or wall time, and these results have none"

@@ -51,7 +51,8 @@ def shift_text(series: Series, shift: Shift) -> str:
     change_pct = 100 * math.expm1(shift.level_after - shift.level_before)
     motion = "crept" if shift.is_creep else "stepped"
     first, last = short_commit(series.commits[shift.last_before]), short_commit(series.commits[shift.first_after])
-    return f"{series.label}: {series.metric} {motion} {change_pct:+.1f}% in {first}..{last}"
+    cause = ", and the machine's own speed changed as much" if shift.could_be_the_machine else ""
+    return f"{series.label}: {series.metric} {motion} {change_pct:+.1f}% in {first}..{last}{cause}"
 
 
 def short_commit(commit: str) -> str:
@@ -66,6 +67,7 @@ def _series_json(series: Series) -> dict[str, Any]:
             "after_commit": series.commits[shift.last_before],
             "by_commit": series.commits[shift.first_after],
             "ratio": math.exp(shift.level_after - shift.level_before),
+            "could_be_the_machine": shift.could_be_the_machine,
         }
         for shift in series.shifts
     ]

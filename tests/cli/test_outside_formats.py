@@ -327,3 +327,11 @@ def test_a_query_for_milliseconds_is_told_the_name(cli):
     assert "warmup_ms is warmup_us" in cli("query", select + "'warmup_ms'", "r.json").err
     assert "warmup_ms is warmup_us" in cli("query", select + "{m: String}", "r.json", "--param", "m=warmup_ms").err
     assert not cli("query", select + "'warmup_us'", "r.json").err
+
+
+def test_an_export_names_the_results_that_its_format_cannot_hold(cli):
+    timed = Result(name="timed", metrics={"kernel_time_us": 5}, samples={"kernel_time_us": [5]})
+    kbench.write_results("both.json", [timed, Result(name="served", metrics={"latency_ms": 5})])
+    shown = cli("export both.json --format pytest-benchmark")
+    assert [row["name"] for row in json.loads(shown.out)["benchmarks"]] == ["timed"]
+    assert "skipped: served has no samples" in shown.err

@@ -51,10 +51,11 @@ def test_no_verdict_is_the_machines(cli):
 def test_a_slow_spell_of_the_machine_does_not_fail_a_history(cli):
     for number in range(10):
         write_run(".kbench", number, [run(machine=1.4 if number > 6 else 1)], commit=f"c{number}")
-    assert "machine's speed changed" in cli("history --check", status=3).err
+    shown = cli("history --check", status=3)
+    assert "machine's speed changed" in shown.err and "in c6..c7, and the machine's own speed" in shown.out
     for number in range(7, 10):
         write_run(".kbench", number, [run(code=1.4)], commit=f"c{number}")
-    cli("history --check", status=1)
+    assert "machine" not in cli("history --check", status=1).out
 
 
 @pytest.mark.parametrize("profile", [True, False])
