@@ -23,7 +23,7 @@ from kbench.results.statistics import median
 from kbench.serving import lanes
 from kbench.serving.agreement import outputs_agree
 from kbench.serving.pipeline import Pipeline, pipeline_depth
-from kbench.serving.profiling import profile_pipeline
+from kbench.serving.profiling import add_kernels_alone, profile_pipeline
 from kbench.serving.settings import MAX_REQUESTS, PipelineSettings
 from kbench.serving.traffic import Traffic
 from kbench.serving.utilisation import add_utilisation, sampling_utilisation
@@ -97,6 +97,8 @@ class _UnderLoad(Lineup):
             count = min(load.num_iters, _PROFILED_REQUESTS)
             send = functools.partial(_send, pipeline, case.inputs, load, count)
             captures = profile_pipeline(pipeline, send, count, result) if load.trace else []
+            if load.trace and self._device.runs_kernels_on_host:
+                add_kernels_alone(case, self.settings.on(self._device.torch_device), result)
             return [Timed(result, warmup_unix_ns, captures)]
 
     def _warm_up(self, pipeline: Pipeline, pool: Sequence[Inputs], stack: contextlib.ExitStack) -> Any:

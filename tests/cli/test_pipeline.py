@@ -1,7 +1,7 @@
 import contextlib
 import csv
+import dataclasses
 import itertools
-import json
 import resource
 import subprocess
 import sys
@@ -13,6 +13,7 @@ import torch
 from kbench.errors import KbenchError
 from kbench.results.environment import Environment
 from kbench.results.result import Result
+from kbench.serving import profiling
 from kbench.serving.csv_log import append_row
 from kbench.timing.tuning import is_tuning_held_off
 from kbench.trace.survey import survey
@@ -23,8 +24,8 @@ QUICK = "--device cpu --warmup_ms 1"
 
 
 @pytest.fixture
-def result(cli):
-    return lambda line, *more: json.loads(cli(f"pipeline {QUICK} --json - {line}", *more).out)["results"][0]
+def result(results):
+    return lambda line, *more: results(f"pipeline {QUICK} {line}", *more)[0]
 
 
 def rows_of(path):
@@ -77,10 +78,25 @@ def test_compile_with_several_workers(result):
 
 def test_the_profile_sees_every_worker(result):
     measured = result("mlp --num-workers 2 --num-iters 60 --trace-url trace.json")
-    assert {k["name"]: k["count"] for k in measured["kernels"]} == {"aten::linear": 200, "aten::relu": 150}
+    per_call = {k["name"]: k["count"] / measured["metrics"]["calls"] for k in measured["kernels"]}
+    assert per_call == {"aten::linear": 4, "aten::relu": 3}
     [traced] = survey("trace.json")
     assert len(traced.calls) == 50
     assert len({call.thread for call in traced.calls}) == 2
+
+
+def test_kernels_on_the_cpu_are_those_that_the_timer_corrected(result, monkeypatch):
+    timed = []
+
+    def keeping(cases, settings, run_cases=profiling.run_cases):
+        timed.extend(run_cases(cases, dataclasses.replace(settings, iters=20)))
+        return timed
+
+    monkeypatch.setattr(profiling, "run_cases", keeping)
+    measured = result(f"{MODELS}:recurrent --num-iters 5 --trace-url trace.json")
+    [alone] = [entry.result for entry in timed]
+    assert [(k["name"], k["total_us"]) for k in measured["kernels"]] == [(k.name, k.total_us) for k in alone.kernels]
+    assert (measured["metrics"]["calls"], measured["method"]["event_cost_ns"]) == (20, alone.method.event_cost_ns)
 
 
 def test_a_workers_exception_is_the_error(cli):

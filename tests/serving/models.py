@@ -33,6 +33,10 @@ def slow(batch_size=1):
     return Calling(lambda rows: time.sleep(0.02) or rows + 1), torch.zeros(batch_size, 2)
 
 
+def recurrent():
+    return torch.nn.GRU(8, 8, batch_first=True), torch.ones(1, 20, 8)
+
+
 def centred():
     """Each row's outputs depend on the others."""
     return Calling(lambda rows: rows - rows.mean(0)), torch.zeros(2, 2)
