@@ -57,8 +57,13 @@ def is_zstd(file: io.BufferedReader) -> bool:
 
 def _unpacked_blocks(file: io.BufferedReader, counted: Any, path: PathLike) -> Iterator[bytes]:
     if is_zstd(file):
-        from compression import zstd
-
+        try:
+            from compression import zstd
+        except ImportError as error:  # it came with Python 3.14, and a build may leave it out
+            raise BadInputError(
+                f"{path} is packed with zstd, which this Python cannot read; unpack it with `zstd -d`, "
+                "or use Python 3.14 or later"
+            ) from error
         try:
             yield from iter(partial(zstd.ZstdFile(counted).read, BLOCK_BYTES), b"")
         except zstd.ZstdError as error:

@@ -3,7 +3,9 @@ import gzip
 import json
 import os
 import random
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -107,6 +109,14 @@ def test_zstd_as_torch_writes_it(tmp_path):
         path.write_bytes(content)
         with pytest.raises(BadInputError, match=cause):
             read_trace(path)
+
+
+def test_a_python_without_zstd_says_what_to_do(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "compression", None)
+    Path("t.json.zst").write_bytes(b"\x28\xb5\x2f\xfd" + bytes(20))
+    for command in ("trace", "ops --from-trace"):
+        [line] = cli(f"{command} t.json.zst", status=2).err.splitlines()
+        assert "t.json.zst is packed with zstd, which this Python cannot read; unpack it" in line
 
 
 def test_a_packed_trace_from_a_pipe(tmp_path):
