@@ -17,14 +17,13 @@ from kbench.timing.devices.device import Device
 from kbench.timing.recording import Block, record
 from kbench.timing.runner import Runner
 from kbench.trace.attribute import launching_operators
-from kbench.trace.costs import FORWARDING, Cost, cost_of
+from kbench.trace.costs import FORWARDING, JOINING, Cost, cost_of
 from kbench.trace.events import Event, Trace, by_start
 from kbench.trace.repair import decode_json
 
 MODULE_PREFIX, PHASE_PREFIX = "module ", "phase "  # of the names of ranges
 _BACKWARD_NODE_PREFIX = "autograd::engine::evaluate_function: "
 _NODE_NUMBER = "Sequence number"
-_JOINING = ("aten::cat", "aten::stack")
 _TYPE_OF_SIZE = {2: "float16", 4: "float32", 8: "float64"}
 _SMALLEST_GPU_BLOCK_BYTES = 512
 
@@ -66,7 +65,7 @@ def dissect(runner: Runner, root: torch.nn.Module | None, ignored_threads: Colle
     modules = _innermost(module_labels + _backward_labels(trace, module_labels, events, call.range), sources)
     phases, costs = by_start(event for event, _ in _labels(trace, PHASE_PREFIX)), _costs(trace, operators, events)
     changes = _memory_changes(events, call.range, device)
-    costs |= {op.position: _joining_cost(events[op.position], changes) for op in operators if op.name in _JOINING}
+    costs |= {op.position: _joining_cost(events[op.position], changes) for op in operators if op.name in JOINING}
     launches = [
         Launch(
             event.name,

@@ -1,22 +1,18 @@
 """An operator's FLOPs and the bytes that it must move, worked out from its recorded shapes."""
 
-import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-# Kineto's names for the float types: torch's name, and the size.
-FLOAT_TYPES = {
-    "double": ("float64", 8),
-    "float": ("float32", 4),
-    "c10::Half": ("float16", 2),
-    "c10::BFloat16": ("bfloat16", 2),
-}
+from kbench.trace import moved_bytes
+from kbench.trace.operands import FLOAT_TYPES, Operands
+
 # These only forward to one operator that has a rule.
 FORWARDING = {f"aten::{name}" for name in ("matmul", "conv1d", "conv2d", "conv3d")}
+JOINING = ("aten::cat", "aten::stack")
 
 
 @dataclass(frozen=True)
@@ -27,55 +23,36 @@ class Cost:
     is_convolution: bool = False
 
 
-@dataclass(frozen=True)
-class _Operands:
-    shapes: Sequence[Any]
-    values: Sequence[str]
-
-    def value(self, position: int) -> Any:
-        return json.loads(self.values[position].lower())
+Rule = Callable[[Operands], tuple[int, int]]  # to FLOPs, and the number of values in the output
 
 
-Rule = Callable[[_Operands], tuple[int, int]]  # to FLOPs, and the number of values in the output
-
-
-def cost_of(name: str, args: dict[str, Any]) -> Cost | None:
-    """`args` are those of the operator's event in a capture with shapes."""
-    rule = _RULES.get(name.removeprefix("aten::").removesuffix("_"))
-    shapes, types = args.get("Input Dims", []), args.get("Input type", [])
-    if rule is None or not types or types[0] not in FLOAT_TYPES:
-        return None
+def cost_of(name: str, args: dict[str, Any], kernels: Collection[str] = ()) -> Cost | None:
+    """`args` are those of the operator's event in a capture with shapes, and `kernels` the names of its GPU work."""
+    stem = name.removeprefix("aten::").removesuffix("_")
     try:
-        flops, outputs = rule(_Operands(shapes, args.get("Concrete Inputs", [])))
-        inputs = list(zip(shapes, args["Input Strides"], types, strict=True))
-    except (ArithmeticError, LookupError, TypeError, ValueError):  # an overload that the rule does not describe
+        operands = Operands.of(name, args)
+        if stem in _RULES:
+            return _cost_by(_RULES[stem], stem, operands)
+        size_bytes, item = (
+            moved_bytes.joined_bytes(operands, kernels) if name in JOINING else moved_bytes.RULES[stem](operands)
+        )
+    except (ArithmeticError, LookupError, TypeError, ValueError):  # no rule, or an overload that it does not describe
         return None
-    if any(kind in FLOAT_TYPES and len(shape) != len(strides) for shape, strides, kind in inputs):
-        return None  # a sparse tensor
-    if rule is _overwrite and any(shape and kind not in FLOAT_TYPES for shape, _, kind in inputs):
-        return None  # it reads a type whose size is not known here
-    # What follows these may be the output, passed as `out`.
-    if name.endswith("mm") or rule is _broadcast:
-        inputs = inputs[: 3 if name.endswith(("addmm", "addbmm")) else 2]
-    elif name.removeprefix("aten::") in _ACTIVATIONS or rule is _reduction:
-        inputs = inputs[:1]
-    elif rule is _overwrite:  # the first is written, and not read
-        inputs = inputs[1:2]
-    # A dimension of stride 0 is broadcast, and read once.
-    read_bytes = sum(
-        math.prod(size for size, stride in zip(shape, strides, strict=True) if stride) * FLOAT_TYPES[kind][1]
-        for shape, strides, kind in inputs
-        if shape and kind in FLOAT_TYPES
-    )
-    dtype, item_bytes = FLOAT_TYPES[types[0]]
-    if rule is _broadcast and not name.endswith("_"):  # the output has the wider type of the two
-        tensor_types = [FLOAT_TYPES[kind] for shape, _, kind in inputs if shape and kind in FLOAT_TYPES]
-        dtype, item_bytes = max(tensor_types, key=lambda entry: entry[1], default=(dtype, item_bytes))
-    return Cost(flops, read_bytes + outputs * item_bytes, dtype, rule in (_convolution, _convolution_backward))
+    return Cost(0, size_bytes, item.name) if size_bytes else None
+
+
+def _cost_by(rule: Rule, name: str, operands: Operands) -> Cost:
+    item = FLOAT_TYPES[operands.kinds[0]]
+    flops, outputs = rule(operands)
+    # What follows a product's operands may be the output, passed as `out`.
+    count = {"mm": 2, "bmm": 2, "addmm": 3, "baddbmm": 3}.get(name)
+    inputs = [place for place, kind in enumerate(operands.kinds[:count]) if kind in FLOAT_TYPES]
+    size_bytes = operands.read_bytes(*inputs) + outputs * item.bytes
+    return Cost(flops, size_bytes, item.name, rule in (_convolution, _convolution_backward))
 
 
 def _product(first: int) -> Rule:
-    def rule(operands: _Operands) -> tuple[int, int]:
+    def rule(operands: Operands) -> tuple[int, int]:
         left, right = operands.shapes[first : first + 2]
         outputs = math.prod(left[:-1]) * right[-1]
         return 2 * outputs * left[-1], outputs
@@ -83,7 +60,7 @@ def _product(first: int) -> Rule:
     return rule
 
 
-def _linear(operands: _Operands) -> tuple[int, int]:
+def _linear(operands: Operands) -> tuple[int, int]:
     features, (width_out, width_in) = operands.shapes[:2]
     outputs = math.prod(features[:-1]) * width_out
     return 2 * outputs * width_in, outputs
@@ -95,7 +72,7 @@ def _window_count(sizes: Sequence[int], *settings: Sequence[int]) -> int:
     return int(np.prod((np.array(sizes) + 2 * padding - dilation * (window - 1) - 1) // stride + 1))
 
 
-def _convolution(operands: _Operands) -> tuple[int, int]:
+def _convolution(operands: Operands) -> tuple[int, int]:
     (batch, _, *sizes), (channels, group_channels, *window) = operands.shapes[:2]
     if operands.value(6):
         raise ValueError("transposed")
@@ -103,7 +80,7 @@ def _convolution(operands: _Operands) -> tuple[int, int]:
     return 2 * outputs * group_channels * math.prod(window), outputs
 
 
-def _convolution_backward(operands: _Operands) -> tuple[int, int]:
+def _convolution_backward(operands: Operands) -> tuple[int, int]:
     gradient, features, weight = operands.shapes[:3]
     if operands.value(7):
         raise ValueError("transposed")
@@ -111,7 +88,7 @@ def _convolution_backward(operands: _Operands) -> tuple[int, int]:
     return len(computed) * 2 * math.prod(gradient) * math.prod(weight[1:]), sum(map(math.prod, computed))
 
 
-def _max_pool(operands: _Operands) -> tuple[int, int]:
+def _max_pool(operands: Operands) -> tuple[int, int]:
     window, stride, padding, dilation, rounds_up = map(operands.value, range(1, 6))
     if rounds_up:
         raise ValueError("ceil_mode")
@@ -122,7 +99,7 @@ def _max_pool(operands: _Operands) -> tuple[int, int]:
 def _attention(causal_at: int, is_backward: bool = False) -> Rule:
     """A mask saves no work, since a kernel applies it to scores that it has computed. `is_causal` does."""
 
-    def rule(operands: _Operands) -> tuple[int, int]:
+    def rule(operands: Operands) -> tuple[int, int]:
         query, key, value = operands.shapes[is_backward : is_backward + 3]
         (*heads, queries, width), keys, value_width = query, key[-2], value[-1]
         seen = min(queries, keys)
@@ -136,27 +113,10 @@ def _attention(causal_at: int, is_backward: bool = False) -> Rule:
     return rule
 
 
-def _like_input(operands: _Operands) -> tuple[int, int]:
+def _like_input(operands: Operands) -> tuple[int, int]:
     return 0, math.prod(operands.shapes[0])
 
 
-def _overwrite(operands: _Operands) -> tuple[int, int]:
-    return _like_input(operands)
-
-
-def _reduction(operands: _Operands) -> tuple[int, int]:
-    shape = operands.shapes[0]
-    if len(operands.shapes) < 3:  # the overload that reduces everything
-        return 0, 1
-    reduced = {dim % len(shape) for dim in operands.value(1) or range(len(shape))}
-    return 0, math.prod(size for dim, size in enumerate(shape) if dim not in reduced)
-
-
-def _broadcast(operands: _Operands) -> tuple[int, int]:
-    return 0, math.prod(np.broadcast_shapes(*operands.shapes[:2]))
-
-
-_ACTIVATIONS = ("relu", "gelu", "silu", "sigmoid", "tanh", "exp", "rsqrt", "neg", "softmax", "log_softmax")
 _GRADIENTS_LIKE_INPUT = (
     *(f"{name}_backward" for name in ("threshold", "gelu", "silu", "sigmoid", "tanh")),
     *(
@@ -187,9 +147,6 @@ _RULES: dict[str, Rule] = {
     "convolution_backward": _convolution_backward,
     **{name: _attention(place, name.endswith("_backward")) for name, place in CAUSAL_ARGUMENT.items()},
     **dict.fromkeys(_GRADIENTS_LIKE_INPUT, _like_input),
-    **dict.fromkeys((*_ACTIVATIONS, "layer_norm", "batch_norm", "group_norm", "rms_norm"), _like_input),
-    **dict.fromkeys(("add", "sub", "mul", "div", "pow"), _broadcast),
-    **dict.fromkeys(("copy", "fill", "zero"), _overwrite),
-    **dict.fromkeys(("sum", "mean", "amax", "amin"), _reduction),
+    **dict.fromkeys(("layer_norm", "batch_norm", "group_norm", "rms_norm"), _like_input),
     "cudnn_batch_norm_backward": _like_input,
 }

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from kbench.results.diagnosis import RatedOperator
-from kbench.trace.costs import FLOAT_TYPES, Cost, cost_of
+from kbench.trace.costs import Cost, cost_of
+from kbench.trace.operands import ITEM_TYPES
 from kbench.trace.operators import OperatorGroup
 from kbench.trace.peaks import TF32, Peaks
 
@@ -45,9 +46,7 @@ def _cost(group: OperatorGroup) -> Cost | None:
     if not group.is_whole or group.copies_between_devices or not group.total_us:
         return None
     try:
-        # Before torch 2.4 no strides were recorded. Any that are not zero stand for a dense tensor.
-        dense = {"Input Strides": [[1] * len(shape) for shape in group.args.get("Input Dims", [])]}
-        cost = cost_of(group.name, dense | group.args)
+        cost = cost_of(group.name, group.args, group.kernels_us)
         return cost if cost and cost.bytes > 0 and cost.flops >= 0 and math.isfinite(cost.flops + cost.bytes) else None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):  # not what torch records
         return None
@@ -65,7 +64,7 @@ def _inputs_text(group: OperatorGroup) -> str:
         return "[" + ", ".join(map(text, shape)) + "]" if isinstance(shape[0], list) else "x".join(map(str, shape))
 
     inputs = zip(group.args["Input Dims"], group.args["Input type"], strict=False)
-    return ", ".join(text(shape) for shape, kind in inputs if shape and (kind in FLOAT_TYPES or kind == "TensorList"))
+    return ", ".join(text(shape) for shape, kind in inputs if shape and (kind in ITEM_TYPES or kind == "TensorList"))
 
 
 def _add_rates(row: RatedOperator, peaks: Peaks) -> None:

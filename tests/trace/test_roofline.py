@@ -89,7 +89,8 @@ def test_only_the_very_card_gets_a_sheets_peaks(name, memory_gb, bandwidth):
     ("name", "inputs", "values", "size_bytes"),
     [
         ("aten::copy_", [([8, 4], "float"), ([8, 4], BF16), ([], "Scalar")], [], 32 * (4 + 2)),
-        ("aten::copy_", [([8, 4], "float"), ([8, 4], "long int"), ([], "Scalar")], [], None),
+        ("aten::copy_", [([8, 4], "float"), ([8, 4], "long int"), ([], "Scalar")], [], 32 * (4 + 8)),
+        ("aten::copy_", [([8, 4], "float"), ([8, 4], "c10::qint8"), ([], "Scalar")], [], None),
         ("aten::zero_", [([8, 4], "float")], [], 32 * 4),
         ("aten::mean", [([8, 4], "float"), ([], "ScalarList"), ([], "Scalar")], ["", "[-1]", "True"], 4 * (32 + 8)),
         ("aten::sum", [([8, 4], "float"), ([], "")], [], 4 * (32 + 1)),

@@ -9,19 +9,12 @@ import msgspec
 import torch
 
 from kbench.families.family import Declined
+from kbench.trace.operands import ITEM_TYPES
 
 Number = bool | int | float
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 
-# Compilers spell a 64-bit integer in several ways.
-_DTYPES = {
-    **{"double": torch.float64, "float": torch.float32, "c10::Half": torch.float16, "c10::BFloat16": torch.bfloat16},
-    **dict.fromkeys(("long", "long int", "long long", "long long int", "__int64"), torch.int64),
-    **{"int": torch.int32, "short": torch.int16, "short int": torch.int16, "signed char": torch.int8},
-    **{"unsigned char": torch.uint8, "bool": torch.bool},
-    **{"c10::complex<float>": torch.complex64, "c10::complex<double>": torch.complex128},
-    **{f"c10::Float8_{form}": getattr(torch, f"float8_{form}") for form in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz")},
-}
+_DTYPES = {kind: getattr(torch, item.name) for kind, item in ITEM_TYPES.items()}
 
 
 @dataclass(frozen=True)
