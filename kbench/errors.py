@@ -1,6 +1,7 @@
 """Failures that kbench can explain. The command line prints them without a traceback."""
 
 import contextlib
+import signal
 from collections.abc import Iterator
 
 _SIGNAL_STATUSES = range(129, 160)
@@ -21,6 +22,12 @@ class BadInputError(KbenchError, ValueError):
 def is_signalled_exit(error: BaseException) -> bool:
     """Whether it comes from the command's handler of a signal, and not from a user's code that called sys.exit."""
     return isinstance(error, SystemExit) and error.code in _SIGNAL_STATUSES
+
+
+def describe_signal(number: int) -> str:
+    """What happened to a process that this signal ended."""
+    hint = ", perhaps for lack of memory" if number == signal.SIGKILL else ""
+    return f"was ended by {signal.Signals(number).name}{hint}"
 
 
 def describe(error: BaseException) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from kbench.cli.output import Output, check_output_path, prints_to_stderr
+from kbench.cli.output import Output, check_output_path
 from kbench.cli.timing_options import parse_timing, trace_lines
 from kbench.cli.values import Options, option_group
 from kbench.errors import BadInputError, KbenchError
@@ -54,35 +54,26 @@ def check_no_replay_flags(options: Options) -> None:
 def run_replay(options: Options) -> None:
     run = _parse(options)
     output = Output.parse(options, [run.trace, *filter(None, [options["trace_url"]])])
-    groups = replayable_groups(run.trace)
+    groups, device_name = replayable_groups(run.trace)
     if run.write:
         _write(run, run.write, groups)
         output.say(f"Wrote {run.write}. Add your kernel to its candidates, and run: kbench ops {run.write}")
     else:
-        _time(run, groups, output)
+        _time(run, groups, device_name, output)
 
 
 def _write(run: ReplayRun, path: str, groups: Sequence[OperatorGroup]) -> None:
     if run.row > len(groups):
         raise BadInputError(f"--row {run.row}: {run.trace} has {counted(len(groups), 'row')}")
-    from kbench.families.family import Declined
-    from kbench.ops.replay.family import likeliest_types, working_call
-    from kbench.ops.replay.file import benchmark_source
-    from kbench.timing.devices.choose import device_for
+    from kbench.ops.replay.isolated import written_source
 
-    group = groups[run.row - 1]
-    try:
-        call = working_call(group, likeliest_types(groups), device_for(run.timing))
-    except Declined as reason:
-        raise KbenchError(f"#{run.row} cannot be rebuilt: {reason}") from reason
-    write_whole(path, benchmark_source(call, group).encode())
+    write_whole(path, written_source(groups, run.row - 1, run.timing).encode())
 
 
-def _time(run: ReplayRun, groups: Sequence[OperatorGroup], output: Output) -> None:
-    from kbench.ops.replay.family import likeliest_types, replay
+def _time(run: ReplayRun, groups: Sequence[OperatorGroup], device_name: str, output: Output) -> None:
+    from kbench.ops.replay.isolated import replay
 
-    with prints_to_stderr():
-        results = replay(costliest(groups, run.top), likeliest_types(groups), run.timing)
+    results = replay(groups, len(costliest(groups, run.top)), device_name, run.timing)
     sections = replay_sections(results, sum(group.total_us for group in groups), output.markdown)
     rebuilt = measured_or_failed(results)
     try:

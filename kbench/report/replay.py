@@ -25,8 +25,10 @@ def replay_sections(results: Sequence[Result], trace_total_us: float, markdown: 
         row |= {"in the trace": metric_cell(result, "recorded_time_us")}
         row |= {"here": "not rebuilt" if result.is_declined else kernel_time_cell(result)}
         rows.append(row | {label_of(rate): metric_cell(result, rate) for rate in ("bandwidth_gb_s", "gflop_s")})
+    conditions = conditions_line([result for result in results if not result.is_declined])
+    heading = [f"in the trace: {results[0].method.recorded_on}", conditions and f"here: {conditions}"]
     sections = [
-        plain(conditions_line([result for result in results if not result.is_declined]), markdown),
+        paragraph((plain(line, markdown) for line in heading if line), markdown),
         table(rows, markdown, text_columns=("operator", "tensors")),
         plain(_summary(results, trace_total_us), markdown),
         paragraph((plain(line, markdown) for line in _remarks(results)), markdown),

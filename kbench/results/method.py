@@ -34,6 +34,9 @@ class Method(msgspec.Struct, kw_only=True, omit_defaults=True):
     precision: str | None = None  # torch's settings for float32 products and convolutions
     output_group: int | None = None  # with no reference: functions whose outputs agree share a number
 
+    # Operators rebuilt from a trace
+    recorded_on: str | None = None  # the device behind recorded_time_us
+
     # Serving
     outputs_checked: bool | None = None
     profiled_new_tokens: int | None = None  # the kernel table is of a generation cut to this length

@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import select
-import signal
 import socket
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kbench.errors import KbenchError
+from kbench.errors import KbenchError, describe_signal
 from kbench.git import without_git_location
 from kbench.results.files import read_results
 from kbench.results.result import Result
@@ -104,8 +103,7 @@ class RunningCommand:
         """Of a command that has ended: how it failed, if it did."""
         status = self.process.returncode
         if status < 0:
-            hint = ", perhaps for lack of memory" if -status == signal.SIGKILL else ""
-            return f"it was ended by {signal.Signals(-status).name}{hint}"
+            return f"it {describe_signal(-status)}"
         return f"it exited with {status}: {self._last_line()}" if status else None
 
     def results(self) -> list[Result]:

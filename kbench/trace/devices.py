@@ -47,6 +47,14 @@ def device_uses(process: Process, is_chosen: Mask, communicates: Mask) -> list[D
     return sorted(uses, key=lambda use: (len(use.label), use.label))
 
 
+def device_names(process: Process) -> list[str]:
+    """One for each device that worked. Kineto never names the CPU, and did not name GPUs at first."""
+    if not process.on_gpu:
+        return ["an unnamed CPU"]
+    gpus = [_gpu_of(device, process.work.columns.gpus) for device in process.work.numbered(_device_of)[1]]
+    return [(gpu and gpu.name) or "an unnamed GPU" for gpu in gpus]
+
+
 def _device_of(label: Label) -> object:
     return label.pid if label.device is None else label.device
 

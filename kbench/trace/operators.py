@@ -5,6 +5,7 @@ that only forwards (`aten::linear`, `aten::to`), one that runs again inside itse
 for a DTensor), and one that is not torch's own. What such an operator does beside those inside it stays with it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,9 +62,13 @@ class OperatorCalls:
 
 
 def operator_groups(path: PathLike) -> list[OperatorGroup]:
+    return merged_groups(read_processes(path))
+
+
+def merged_groups(processes: Sequence[Process]) -> list[OperatorGroup]:
     """The groups of a trace file, the costliest first. Those of merged ranks are added together."""
     merged: dict[Any, OperatorGroup] = {}
-    for process in read_processes(path):
+    for process in processes:
         for group in groups_of(operator_calls(process)):
             key = (group.name, msgspec.json.encode(group.args), group.is_whole, group.copies_between_devices)
             if (first := merged.setdefault(key, group)) is not group:

@@ -12,11 +12,14 @@ import torch.nn.functional as F
 
 from kbench.families.family import Declined
 from kbench.ops import RandomTensor
+from kbench.ops.replay.choose import replayable_groups
 from kbench.ops.replay.family import likeliest_types, working_call
 from kbench.ops.replay.file import benchmark_source
 from kbench.ops.replay.rebuild import rebuild
 from kbench.timing.devices.choose import open_device
 from kbench.trace.operators import OperatorGroup, operator_groups
+from kbench.trace.survey import survey
+from tests.trace.build import event
 
 QUICK = "--warmup-runs 1 --iters 3"
 X, IMAGE, INDEX = torch.randn(6, 8), torch.randn(2, 4, 8, 8), torch.tensor([1, 5, 2, 0])
@@ -117,12 +120,43 @@ def test_the_table_sets_the_recorded_time_beside_the_replay_and_writes_a_row(cli
     assert "Replayed 1 operator, with 70% of the operators' time. Their calls took 70.0 us in the trace" in printed
     assert "#2: not rebuilt: kbench calls only aten:: operators" in printed
     assert "aten::add" not in printed
+    assert printed.startswith(f"in the trace: an unnamed CPU\nhere: {open_device('cpu').name}, 1 thread")
+    assert result["method"]["recorded_on"] == "an unnamed CPU"
 
     cli("ops --from-trace t.json --device cpu --write mine.py")
     Path("mine.py").write_text(Path("mine.py").read_text().replace("={}", '={"einsum": lambda a, b: a @ b}'))
     assert "einsum" in cli(f"ops mine.py --device cpu {QUICK}").out
     assert "that file exists" in cli("ops --from-trace t.json --write mine.py", status=2).err
     assert "#2 cannot be rebuilt" in cli("ops --from-trace t.json --write other.py --row 2", status=1).err
+
+
+def test_a_row_that_crashes_torch_costs_no_other_row(cli):
+    """Attention divides by zero if the keys have more heads than the queries."""
+    query, key, flags = ("float", [2, 4, 16, 8], ""), ("float", [2, 8, 16, 8], ""), [("Scalar", [], "0."), FALSE]
+    attention = group_of("aten::_scaled_dot_product_flash_attention_for_cpu", query, key, key, *flags)
+    groups = [group_of("aten::mm", TENSOR, TENSOR), attention, group_of("aten::relu", TENSOR)]
+    events = [event("cpu_op", group.name, 100 * place, 50 - place, **group.args) for place, group in enumerate(groups)]
+    Path("t.json").write_text(json.dumps({"traceEvents": events}))
+    printed = cli(f"ops --from-trace t.json --device cpu {QUICK} --json r.json --trace-url out.json", status=1)
+    product, crashed, relu = json.loads(Path("r.json").read_text())["results"]
+    assert product["metrics"]["kernel_time_us"] and relu["metrics"]["kernel_time_us"]
+    assert crashed["error"].startswith("its process was ended by SIG") and crashed["error"] in printed.err
+    assert [len(case.calls) for case in survey("out.json")] == [3, 3]
+    assert "#2 cannot be rebuilt: its process" in cli("ops --from-trace t.json --write a.py --row 2", status=1).err
+
+
+@pytest.mark.parametrize(
+    ("trace", "device"), [("h100-qwen-warmup-spill", "NVIDIA H100 80GB HBM3"), ("b200-eager", "NVIDIA B200")]
+)
+def test_the_gpu_of_a_trace_is_named(public_data, trace, device):
+    assert replayable_groups(public_data / f"traces/{trace}.json.gz")[1] == device
+
+
+def test_a_wrong_option_is_no_rows_fault(cli):
+    recorded("t.json", X.sin)
+    assert (
+        "does not fit" in cli("ops --from-trace t.json --device cpu --flush-gpu-cache-size-mb 1000000000", status=2).err
+    )
 
 
 def test_rows_that_read_alike_are_told_apart(cli):
@@ -134,6 +168,7 @@ def test_rows_that_read_alike_are_told_apart(cli):
 
 
 TENSOR, LONGS, NOTHING = ("float", [4, 4], ""), ("long int", [4], ""), ("", [], "")
+FALSE = ("Scalar", [], "False")
 
 
 @pytest.mark.parametrize(

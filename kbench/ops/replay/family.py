@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from kbench.families.run import run_family
 from kbench.ops.random_tensor import RandomTensor, made
 from kbench.ops.replay.rebuild import DEVICE, ListTypes, RebuiltCall, rebuild
 from kbench.ops.replay.recorded import RecordedTensor, recorded_arguments
-from kbench.results.result import Result
-from kbench.timing.devices.choose import device_for
+from kbench.results.result import Params, Result
+from kbench.timing.case import Case
 from kbench.timing.devices.device import Device
 from kbench.timing.settings import Settings
+from kbench.timing.tracing import NOT_RUN, Timed
 from kbench.torch_private import leaves_of, schema_of, tensors_in
 from kbench.trace.costs import cost_of
 from kbench.trace.operators import OperatorGroup
@@ -26,26 +28,57 @@ from kbench.units import bytes_text
 _COPIES = 3  # an operator needs room for its work, and one that overwrites an input for a backup
 
 
-def replay(chosen: Sequence[OperatorGroup], list_types: ListTypes, settings: Settings) -> list[Result]:
-    """A result for each group, in order. One that cannot be rebuilt is declined, with the reason."""
-    results = run_family(_ReplayFamily(chosen, list_types, settings))
-    for result, group in zip(results, chosen, strict=True):
-        result.metrics |= {"recorded_time_us": group.total_us / group.calls, "recorded_calls": group.calls}
-    return results
+def time_each(
+    groups: Sequence[OperatorGroup],
+    list_types: ListTypes,
+    device: Device,
+    settings: Settings,
+    hand_over: Callable[[Timed], None],
+) -> None:
+    """Hands each row over before the next one starts. One that cannot be rebuilt is declined, with the reason."""
+    run_family(_ReplayFamily(groups, list_types, device, settings, hand_over))
+
+
+def params_of(group: OperatorGroup, settings: Settings) -> Params:
+    return {"arguments": arguments_text(group), **settings.params()}
+
+
+class _Row(Lineup):
+    """Keeps what a trace of it needs."""
+
+    timed: Timed | None = None
+
+    def measure(self, cases: Sequence[Case]) -> Sequence[Timed]:
+        [entry] = super().measure(cases)
+        self.timed = Timed(entry.result, entry.warmup_unix_ns, entry.captured)
+        return [self.timed]
 
 
 class _ReplayFamily(Family):
-    def __init__(self, groups: Sequence[OperatorGroup], list_types: ListTypes, settings: Settings) -> None:
-        self._groups, self._list_types, self._device = groups, list_types, device_for(settings)
-        super().__init__(settings.on(self._device.torch_device))
+    def __init__(
+        self,
+        groups: Sequence[OperatorGroup],
+        list_types: ListTypes,
+        device: Device,
+        settings: Settings,
+        hand_over: Callable[[Timed], None],
+    ) -> None:
+        self._groups, self._list_types, self._device, self._hand_over = groups, list_types, device, hand_over
+        self._row_settings = settings.on(device.torch_device)
+        super().__init__(replace(self._row_settings, trace=None))  # whoever gets the rows writes the trace
 
     def lineups(self) -> Iterator[Lineup]:
         with torch.no_grad():
             for group in self._groups:
-                yield Lineup([self._candidate(group)], self.settings)
+                self._device.synchronize()  # raises if the last row left a GPU unusable
+                self._row = _Row([self._candidate(group)], self._row_settings)
+                yield self._row
+
+    def lineup_done(self, results: Sequence[Result]) -> None:
+        self._hand_over(self._row.timed or Timed(results[0], NOT_RUN, []))
 
     def _candidate(self, group: OperatorGroup) -> Candidate:
-        params = {"arguments": arguments_text(group), **self.settings.params()}
+        params = params_of(group, self.settings)
         try:
             call = working_call(group, self._list_types, self._device)
         except Declined as reason:
