@@ -87,6 +87,11 @@ def cli(tmp_path, monkeypatch, capfd):
 
 
 @pytest.fixture
+def results(cli):
+    return lambda *line, **options: json.loads(cli(*line, "--json", "-", **options).out)["results"]
+
+
+@pytest.fixture
 def repository(tmp_path, monkeypatch):
     """A git repository in the working folder."""
     from kbench.git import git

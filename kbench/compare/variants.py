@@ -1,6 +1,5 @@
 """Sets the variants of a model, from one run, against each other."""
 
-import math
 import re
 from collections.abc import Sequence
 
@@ -9,6 +8,7 @@ import msgspec
 from kbench.compare.kernel_diff import KernelChange, kernel_changes
 from kbench.results.metrics import interval_name
 from kbench.results.result import Kernel, Result
+from kbench.results.speedup import speedup_interval_pct
 from kbench.units import counted
 
 _SIZES = ("batch_size", "sequence_length")
@@ -50,9 +50,8 @@ def add_speedups(own: Result, baseline: Result) -> None:
     time_metric = own.time_metric if own.time_metric == baseline.time_metric else "wall_time_us"
     for name, metric in (("speedup", time_metric), ("wall_speedup", "wall_time_us")):
         own.metrics[name] = time_per_sample_us(baseline, metric) / time_per_sample_us(own, metric)
-        if all(interval_name(metric) in side.metrics for side in (own, baseline)):
-            intervals_pct = (side.metrics[interval_name(metric)] for side in (own, baseline))
-            own.metrics[interval_name(name)] = math.hypot(*intervals_pct)
+        if (interval_pct := speedup_interval_pct(own, baseline, metric)) is not None:
+            own.metrics[interval_name(name)] = interval_pct
 
 
 def explaining_changes(baseline: Result, own: Result, times_us: tuple[float, float]) -> list[KernelChange]:

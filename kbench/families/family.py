@@ -72,3 +72,7 @@ class Family(ABC):
 
     def lineup_done(self, results: Sequence[Result]) -> None:  # noqa: B027
         """Hears of each lineup's results before the next one starts."""
+
+    def row_labels(self, results: Sequence[Result]) -> Sequence[str]:
+        """What a trace calls each row, if the family's table has labels of its own."""
+        return ()

@@ -1,10 +1,9 @@
 """A right candidate's speedup, and whether its median stands for its calls."""
 
-import math
-
 from kbench.families.check.audit import Audit
 from kbench.results.metrics import interval_name
 from kbench.results.result import Notice, Result
+from kbench.results.speedup import speedup_interval_pct
 from kbench.units import time_text
 
 _MOST_LAUNCH_US = 200  # more than this outside kernels is no longer the cost of starting a few of them
@@ -23,11 +22,8 @@ def add_speedup(result: Result, reference: Result) -> None:
         message = f"{outside} of each call is outside kernels, as Python or a wait, so its speedup is by wall time"
         result.warnings.append(Notice("speedup_by_wall_time", message))
     result.metrics["speedup"] = reference.metrics[metric] / result.metrics[metric]
-    intervals_pct = [
-        own.metrics[interval_name(metric)] for own in (result, reference) if interval_name(metric) in own.metrics
-    ]
-    if result is not reference and len(intervals_pct) == 2:
-        result.metrics[interval_name("speedup")] = math.hypot(*intervals_pct)
+    if (interval_pct := speedup_interval_pct(result, reference, metric)) is not None:
+        result.metrics[interval_name("speedup")] = interval_pct
 
 
 def add_both_passes(result: Result, forward_us: float, reference: Result | None) -> None:

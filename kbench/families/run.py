@@ -27,7 +27,8 @@ def run_family(family: Family) -> list[Result]:
             traced += [entry for entry in timed if entry.warmup_unix_ns != NOT_RUN]
             del lineup  # frees its tensors before the next ones are made
     if family.settings.trace is not None:
-        export_trace(family.settings.trace, traced)
+        label_of = dict(zip(map(id, results), family.row_labels(results), strict=False))
+        export_trace(family.settings.trace, traced, [label_of[id(entry.result)] for entry in traced if label_of])
     return results
 
 

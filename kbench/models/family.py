@@ -16,6 +16,7 @@ from kbench.models.peaks import Peaks
 from kbench.models.spec import TRAIN, Variant
 from kbench.models.training import Update
 from kbench.models.variant import VariantRun
+from kbench.report.models import variant_labels
 from kbench.results.result import Result
 from kbench.timing.case import Case
 from kbench.timing.devices.choose import device_for
@@ -46,6 +47,9 @@ class ModelFamily(Family):
         compiled_count = sum(variant.use_compile for variant in self._variants)
         with torch.no_grad(), allowing_compilations(compiled_count) if compiled_count else contextlib.nullcontext():
             yield _Variants(name, runs, device, self.settings)
+
+    def row_labels(self, results: Sequence[Result]) -> Sequence[str]:
+        return variant_labels(results) if len(results) > 1 else ()
 
 
 class _Variants(Lineup):

@@ -7,6 +7,7 @@ from kbench.results.cases import numbered_apart
 from kbench.results.environment import Environment
 from kbench.results.metrics import interval_name, label_of, metric_text
 from kbench.results.result import Params, Result, params_text
+from kbench.results.speedup import speedup_interval_pct
 from kbench.tables import paragraph, plain, table
 from kbench.units import counted, percent_text, time_text
 
@@ -86,9 +87,28 @@ def conditions_line(results: Sequence[Result]) -> str:
     if calls := _span(result.metrics.get("calls") for result in measured):
         stops = dict.fromkeys(r.method.stopped_by for r in measured if r.method.stopped_by)
         parts.append(f"{calls} call{'' if calls == '1' else 's'}" + (f" ({', '.join(stops)})" if stops else ""))
-    states = list(dict.fromkeys(r.method.cache_state for r in measured if r.method.cache_state))
-    parts += states if len(states) == 1 else dict.fromkeys(state.partition(" (")[0] for state in states)
-    return " | ".join(parts)
+    return " | ".join(parts + _cache_states(results))
+
+
+def _cache_states(results: Sequence[Result]) -> list[str]:
+    """Where rows differ in it, each state names its rows."""
+    stated = [result for result in results if result.method.cache_state and not result.error]
+    states = [result.method.cache_state or "" for result in stated]
+    if len(set(states)) > 1:  # each row has a working set of its own size, but the size of a flush is a setting
+        states = [s if r.method.cache == "cold" else s.partition(" (")[0] for r, s in zip(stated, states, strict=True)]
+    if len(set(states)) <= 1:
+        return states[:1]
+    label_of_row = dict(zip(map(id, results), row_labels(results)[1], strict=True))
+    # One parameter often decides it, and is shorter than a list of the rows.
+    namings = [[f"{key}={result.params.get(key, '-')}" for result in stated] for key in _telling_params(stated)]
+    names = next(
+        (own for own in namings if len(set(zip(own, states, strict=True))) == len(set(own)) < len(stated)),
+        [label_of_row[id(result)] for result in stated],
+    )
+    rows_of: dict[str, dict[str, None]] = {}
+    for state, name in zip(states, names, strict=True):
+        rows_of.setdefault(state, {})[name] = None
+    return [f"{state} for {'; '.join(rows)}" for state, rows in rows_of.items()]
 
 
 def _device(environment: Environment) -> str:
@@ -132,8 +152,7 @@ def _speedup_over_slowest(own: Result, results: Sequence[Result]) -> tuple[float
     if not (own_us := _rated_us(own)) or len(rivals) < 2:
         return None, 0.0
     slowest_us, slowest = max(rivals, key=lambda rival: rival[0])
-    intervals_pct = [row.metrics.get("kernel_time_interval_pct", 0.0) for row in (own, slowest)]
-    return slowest_us / own_us, 0.0 if slowest is own else math.hypot(*intervals_pct)
+    return slowest_us / own_us, speedup_interval_pct(own, slowest, "kernel_time_us") or 0.0
 
 
 def _rated_us(result: Result) -> float | None:

@@ -29,14 +29,14 @@ class Timed:
     captured: list[CapturedCalls]
 
 
-def export_trace(path: PathLike, timed: Sequence[Timed]) -> None:
+def export_trace(path: PathLike, timed: Sequence[Timed], labels: Sequence[str] = ()) -> None:
     """A failure to write becomes a warning: a full disk must not cost the user the figures too."""
     if not timed:
         return
     results = [entry.result for entry in timed]
     captures: dict[int, Capture] = {}
     warmups = []
-    for entry, row_label in zip(timed, row_labels(results)[1], strict=True):
+    for entry, row_label in zip(timed, labels or row_labels(results)[1], strict=True):
         warmups.append(Warmup(row_label, *entry.warmup_unix_ns))
         for content, calls, label in entry.captured:
             captures.setdefault(id(content), Capture(content, {})).calls[label or row_label] = calls

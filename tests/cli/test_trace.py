@@ -35,8 +35,8 @@ def steps(*kernels, count=2):
 
 
 @pytest.fixture
-def result(cli):
-    return lambda *line: json.loads(cli(*line, "--json", "-").out)["results"][0]
+def result(results):
+    return lambda *line: results(*line)[0]
 
 
 def test_public_traces(cli, result, public_data):

@@ -39,11 +39,6 @@ def save_job():
         save(f"job/host{3 - rank}.json.gz", rank_events(compute_us, clock_us=77_000 * rank), rank)
 
 
-@pytest.fixture
-def results(cli):
-    return lambda *line: json.loads(cli(*line, "--json", "-").out)["results"]
-
-
 def waits(results):
     return [
         (r["params"]["rank"], r["metrics"]["computation_us"] / 2, r["metrics"]["collective_wait_us"]) for r in results

@@ -1,17 +1,12 @@
-import json
-
 import pytest
 
 
 @pytest.fixture
-def results(cli):
+def results(results):
     """Of a quick `kbench model` on the CPU."""
-
-    def run(line, *more, status=0):
-        printed = cli(f"model --device cpu --warmup-ms 1 --iters 2 --json - {line}", *more, status=status)
-        return json.loads(printed.out)["results"]
-
-    return run
+    return lambda line, *more, **options: results(
+        f"model --device cpu --warmup-ms 1 --iters 2 {line}", *more, **options
+    )
 
 
 @pytest.fixture

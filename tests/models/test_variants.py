@@ -12,6 +12,7 @@ from kbench import Result
 from kbench.models.choose import load_models
 from kbench.models.spec import ModelSpec
 from kbench.report.models import findings
+from kbench.trace.survey import survey
 
 QUICK = "--device cpu --warmup-ms 1 --iters 2"
 pytestmark = pytest.mark.usefixtures("set_peaks")
@@ -142,3 +143,8 @@ def test_the_verdict_agrees_with_its_figure(overhead_pct, start):
 
 def test_a_hub_name_without_its_prefix_is_recognised(cli):
     assert "write hf:distilbert/distilgpt2" in cli("model distilbert/distilgpt2", status=2).err
+
+
+def test_a_trace_labels_the_variants_as_the_table_does(results):
+    results("mlp --batch-size 1,2 --trace-url t.json")
+    assert [case.result.params["range"] for case in survey("t.json")] == ["call: batch 1", "call: batch 2"]

@@ -12,7 +12,7 @@ import kbench
 from kbench import Result, units
 from kbench.files import check_writable, write_whole
 from kbench.report.kernels import kernel_table
-from kbench.report.results import render, row_labels
+from kbench.report.results import conditions_line, render, row_labels
 from kbench.results import statistics
 from kbench.results.environment import Environment, current_environment
 from kbench.results.kernel_names import short_kernel_name, short_kernel_names
@@ -158,6 +158,26 @@ def test_results_that_differ_in_a_parameter_that_one_lacks_get_their_own_rows():
     ]
     assert row_labels(results) == ("weighted", ["-", "True", "True #2"])
     assert render(results).splitlines()[-1].split() == ["score", "1", "2", "3"]
+
+
+FITS, OUT = "working set fits in cache", "working set out of cache"
+
+
+@pytest.mark.parametrize(
+    ("states", "text"),
+    [
+        ([f"{FITS} (1 MB)"] * 4, f"{FITS} (1 MB)"),
+        ([f"{FITS} (1 MB)", f"{FITS} (2 MB)"] * 2, FITS),
+        ([f"{FITS} (1 MB)", f"{OUT} (1 GB)"] * 2, f"{FITS} for type=int4 | {OUT} for type=fp32"),
+        ([FITS, OUT, FITS, FITS], f"{FITS} for a, int4; b, int4; b, fp32 | {OUT} for a, fp32"),
+        (["cold (1 MB)"] * 2 + ["cold (2 MB)"] * 2, "cold (1 MB) for backend=a | cold (2 MB) for backend=b"),
+    ],
+)
+def test_each_cache_state_names_its_rows(states, text):
+    params = [{"backend": backend, "type": kind} for backend in "ab" for kind in ("int4", "fp32")]
+    methods = [Method(cache="cold" if "cold" in state else "warm", cache_state=state) for state in states]
+    results = [timed(params=own, method=method) for own, method in zip(params, methods, strict=True)]
+    assert conditions_line(results) == f"2 calls | {text}"
 
 
 def test_method_reads_like_its_object_in_the_file():
