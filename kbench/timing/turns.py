@@ -23,6 +23,13 @@ WALL_BLOCKS = 32  # these need no capture to be read, so they are cheap
 _SETTLING_US = 1500  # after a switch, the first calls are up to a fifth slower
 _LONGEST_CALL_US = 20_000
 _BRIEF_ITERS_US = 100_000
+_speaks_for_parent = False
+
+
+def speak_for_parent() -> None:
+    """For a process that does all of a kbench command's measuring. `ab` refuses turns to any other child."""
+    global _speaks_for_parent
+    _speaks_for_parent = True
 
 
 def fixes_turns(call_us: float, iters: int | None) -> bool:
@@ -72,7 +79,7 @@ def _connection(process_id: int) -> socket.socket | None:
     with contextlib.suppress(OSError):
         connection.settimeout(None)
         connection.connect(path)
-        connection.sendall(str(process_id).encode())
+        connection.sendall(str(os.getppid() if _speaks_for_parent else process_id).encode())
         if connection.recv(MESSAGE_BYTES):
             atexit.register(gc.freeze)  # collecting torch's objects at exit takes a fifth of a short run
             return connection

@@ -4,6 +4,7 @@
 
 import json
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,8 @@ from kbench.ops.replay.choose import replayable_groups
 from kbench.ops.replay.family import likeliest_types, working_call
 from kbench.ops.replay.file import benchmark_source
 from kbench.ops.replay.rebuild import rebuild
+from kbench.runs.process import Command
+from kbench.runs.turns import run_in_turns
 from kbench.timing.devices.choose import open_device
 from kbench.trace.operators import OperatorGroup, operator_groups
 from kbench.trace.survey import survey
@@ -150,6 +153,13 @@ def test_a_row_that_crashes_torch_costs_no_other_row(cli):
 )
 def test_the_gpu_of_a_trace_is_named(public_data, trace, device):
     assert replayable_groups(public_data / f"traces/{trace}.json.gz")[1] == device
+
+
+def test_a_replay_takes_turns_under_ab(tmp_path):
+    trace = recorded(tmp_path / "t.json", X.sin)
+    line = [sys.executable, "-m", "kbench", "ops", "--from-trace", str(trace), "--device", "cpu", *QUICK.split()]
+    results, took_turns = run_in_turns({"A": Command(line)}, any_process=False)
+    assert took_turns and [result.method.stopped_by for result in results["A"]] == ["fixed turns"]
 
 
 def test_a_wrong_option_is_no_rows_fault(cli):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from kbench.errors import BadInputError, KbenchError, describe
 from kbench.ops.replay.isolated import Job, WorkerError
+from kbench.timing.turns import speak_for_parent
 
 
 def _work(job: Job, answer: Callable[[object], None]) -> None:
@@ -34,6 +35,7 @@ def _work(job: Job, answer: Callable[[object], None]) -> None:
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the command answers Ctrl-C, and ends this process
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    speak_for_parent()
     with os.fdopen(os.dup(1), "wb") as answers:
         os.dup2(2, 1)
 
