@@ -92,7 +92,7 @@ def test_costs_from_shapes(fn, arguments, flops):
 @pytest.mark.parametrize(
     ("fn", "arguments"),
     [
-        (functional.embedding, (torch.tensor([1, 1]), ONES(3, 4))),
+        (torch.masked_select, (ONES(3), ONES(3) > 0)),
         (functional.conv_transpose1d, (ONES(1, 2, 5), ONES(2, 2, 3))),
         (torch.sort, (ONES(9),)),
         (torch.mm, (ONES(2, 2).to_sparse(), ONES(2, 2))),
