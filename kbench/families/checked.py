@@ -21,7 +21,7 @@ from kbench.families.check.trials import Trials
 from kbench.families.check.values import input_tensors, is_dense, reseed
 from kbench.families.check.variants import free_inputs, variants_of
 from kbench.families.family import Candidate, CandidateError, Lineup
-from kbench.families.memory import check_fits
+from kbench.families.memory import check_fits, check_outputs_fit
 from kbench.families.problem import Problem
 from kbench.families.rating import add_both_passes, add_speedup, batching_objection
 from kbench.families.roofline import Roofline
@@ -64,7 +64,8 @@ class CheckedLineup(Lineup):
         varied = self._inputs_to_vary(sample) if may_vary else []
         del sample, tensors
 
-        oracle = Oracle(step_of(problem.reference), problem.draw)
+        check_room = functools.partial(check_outputs_fit, input_bytes, device=device)
+        oracle = Oracle(step_of(problem.reference), problem.draw, check_room)
         self._notices = flaws_of(oracle, problem.draw) if may_vary else []
         self._buffers = BufferCheck(problem.reference, step_of(problem.reference), problem.draw)
         start_s = time.perf_counter()

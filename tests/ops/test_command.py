@@ -90,6 +90,13 @@ def test_table_of_a_file(cli):
     assert "Candidates" in Path("page.html").read_text()
 
 
+def test_outputs_that_fit_once_but_cannot_be_checked_are_refused(monkeypatch):
+    monkeypatch.setattr(type(open_device("cpu")), "free_memory_bytes", lambda _: 6_000_000)
+    problem = kbench.Problem(inputs=lambda: torch.rand(1000), reference=lambda x: x.outer(x), candidates={})
+    with pytest.raises(kbench.BadInputError, match=r"need about 12\.0 MB to run and check"):
+        kbench.benchmark(lambda: problem)(device="cpu")
+
+
 def test_a_run_in_which_every_shape_is_declined_does_not_pass(cli):
     Path("picky.py").write_text(BENCHMARK.replace(', "wrong": lambda x: 3 * x, "a|b": lambda x: x + x', ""))
     assert "every shape was declined" in cli(f"ops picky.py --set size=16 {QUICK}", status=1).err

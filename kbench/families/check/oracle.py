@@ -32,10 +32,11 @@ _NUDGE_OF_16_BITS, _NUDGE_OF_WIDER = 0.25, 8  # in rounding steps; wide types ga
 
 
 class Oracle:
-    def __init__(self, step: Step, draw: Callable[[], Arguments]) -> None:
+    def __init__(self, step: Step, draw: Callable[[], Arguments], check_room: Callable[[int], None]) -> None:
+        """`check_room` gets the size of the outputs in bytes, as soon as it is known."""
         self._step = step
         arguments, seed = draw(), reseed()
-        self._learn_habits(arguments, seed)
+        self._learn_habits(arguments, seed, check_room)
         first = self.outputs(arguments, seed, copies=True)
         tensors = {label: leaf for label, leaf in first.items() if isinstance(leaf, torch.Tensor)}
         if not tensors:
@@ -94,12 +95,14 @@ class Oracle:
         found = map_leaves(mode.widened, self._step.named(returned)) | self.overwritten_in(used)
         return {label: readable(leaf, copies=True) for label, leaf in found.items()}
 
-    def _learn_habits(self, arguments: Arguments, seed: int) -> None:
+    def _learn_habits(self, arguments: Arguments, seed: int, check_room: Callable[[int], None]) -> None:
         used = copy_of(arguments)
         before, after = input_tensors(arguments), input_tensors(used)
         counts = {label: write_count(tensor) for label, tensor in after.items()}
         reseed(seed)
         outputs = self._step.named(self._step.run(used))
+        tensors = [leaf for leaf in outputs.values() if isinstance(leaf, torch.Tensor) and is_dense(leaf)]
+        check_room(sum(tensor.nbytes for tensor in tensors))
         self.overwritten = [
             label
             for label, tensor in after.items()
