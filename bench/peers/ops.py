@@ -64,7 +64,8 @@ def with_itself(source):
     return source
 
 
-def shift(pairs=9):
+def shift(pairs=25):
+    """Outside load only lengthens calls, and comes and goes between the two of a pair. So quartiles are compared."""
     kernels = {
         "matmul": (torch.mm, [(136, 136), (136, 136)]),
         "softmax": (lambda x: x.softmax(-1), [(112, 1024)]),
@@ -72,11 +73,9 @@ def shift(pairs=9):
     }
     for name, (fn, shapes) in kernels.items():
         times_us = [plain_and_checked_us(fn, shapes) for _ in range(int(pairs))]
-        shifts_pct = sorted(100 * (checked / plain - 1) for plain, checked in times_us)
-        print(
-            f"{name}: {statistics.median(plain for plain, _ in times_us):.0f} us, moved by "
-            f"{statistics.median(shifts_pct):+.1f}% (pairs from {shifts_pct[0]:+.1f}% to {shifts_pct[-1]:+.1f}%)"
-        )
+        plain_us, checked_us = (statistics.quantiles(side_us) for side_us in zip(*times_us, strict=True))
+        lower, middle, _ = (checked / plain - 1 for plain, checked in zip(plain_us, checked_us, strict=True))
+        print(f"{name}: {plain_us[0]:.0f} us, moved by {lower:+.1%} at the lower quartile, {middle:+.1%} at the median")
 
 
 def plain_and_checked_us(fn, shapes):
