@@ -42,6 +42,11 @@ def compare_matches(matching: Matching, wanted: Collection[str], estimate: Estim
     comparison = Comparison(only_in_base=matching.only_in_base, only_in_new=matching.only_in_new)
     for label, error in matching.failed:
         comparison.add_failure(label, f"failed to run: {error}")
+    comparison.warnings += [
+        f"{label} was measured again with other threads or another cache setting, which makes it another case; "
+        "use the same on both sides"
+        for label in matching.under_other_conditions
+    ]
     judged = [(match, _usable_metrics(match, wanted, comparison)) for match in matching.matches]
     # The rate is shared out, so that a large suite raises no more false alarms than one case.
     false_alarm_rate = FALSE_ALARM_RATE / max(1, sum(len(metrics) for _, metrics in judged))
@@ -66,7 +71,7 @@ def _usable_metrics(match: Match, wanted: Collection[str], comparison: Compariso
     metrics = metrics_to_judge(match.base, match.new, wanted)
     usable = [metric for metric in metrics if has_metric(match, metric)]
     gaps = [
-        f"{match.label} lacks {metric} in some runs; measure both sides in the same way"
+        f"{match.label} lacks {metric} in some runs; {_remedy_for_lack(match, metric)}"
         for metric in metrics
         if metric not in usable
     ]
@@ -76,6 +81,12 @@ def _usable_metrics(match: Match, wanted: Collection[str], comparison: Compariso
         gaps.append(f"{match.label} ran on different hardware on the two sides; measure both on one kind")
     comparison.gaps += gaps
     return usable
+
+
+def _remedy_for_lack(match: Match, metric: str) -> str:
+    if any(metric in (run.method.withheld or ()) for run in (*match.base, *match.new)):
+        return "kbench could not keep up with the server, so give it a core of its own or a lighter load"
+    return "measure both sides in the same way"
 
 
 def _request_counts(runs: Sequence[Result]) -> tuple[int, int]:

@@ -81,7 +81,7 @@ class Gate:
         if estimate is None:
             return Outcome.PASSED if _did_not_worsen(change) else Outcome.UNDECIDED
         # A failure needs evidence too: the change is real, and cannot be more than `detect` short of the limit.
-        at_least = worsening - estimate.half_width - estimate.doubt
+        at_least = estimate.least_size - estimate.doubt
         if worsening > math.log1p(self.limit) and at_least > max(FLOOR, math.log1p(max(0, self.limit - self.detect))):
             return Outcome.FAILED
         return Outcome.PASSED if worsening + estimate.margin < self._log_ceiling else Outcome.UNDECIDED

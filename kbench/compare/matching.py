@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from kbench.results.cases import CaseKey, Cases, environment_of, full_label, short_labels
@@ -49,6 +49,7 @@ class Matching:
     only_in_base: list[str]
     only_in_new: list[str]
     failed: list[tuple[str, str]]  # the label and the error of each case that failed on the new side
+    under_other_conditions: list[str] = field(default_factory=list)  # of those that are only in the base
 
 
 def match_cases(base: Cases, new: Cases, stand_ins: StandIns = "none") -> Matching:
@@ -98,11 +99,13 @@ def match_cases(base: Cases, new: Cases, stand_ins: StandIns = "none") -> Matchi
     gone = [key for key in sound_base if key not in partner and (key.name, key.params) not in failed_cases]
     gone += [key for key in base if key not in sound_base and key.name not in new_names]
     taken = set(partner.values())
+    unmatched_new = {(key.name, key.params) for key in sound_new if key not in taken}
     return Matching(
         matches=matches,
         only_in_base=[label[key] for key in gone],
         only_in_new=[label[key] for key in sound_new if key not in taken],
         failed=[(label[aliases.get(key, key)], error) for key, error in failed.items()],
+        under_other_conditions=[label[key] for key in gone if (key.name, key.params) in unmatched_new],
     )
 
 

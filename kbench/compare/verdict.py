@@ -24,7 +24,9 @@ class Estimate:
     half_width: float  # of the interval that calls a change; it widens with the suite, to hold false alarms down
     margin: float  # how far the true change may lie to one side; a miss concerns one case, so this does not widen
     doubt: float = 0  # where the noise was assumed and not measured: how much further a change must go to fail a gate
-    machine_change: float = 0  # in the machine's own speed, where that has widened the above
+    # How much of a rise in the metric, and of a fall, the machine's own speed can account for.
+    machine_rise: float = 0
+    machine_fall: float = 0
 
     @property
     def ratio(self) -> float:
@@ -32,13 +34,30 @@ class Estimate:
 
     @property
     def interval(self) -> tuple[float, float]:
-        reach = min(self.half_width, 20)  # keeps it finite
-        return math.exp(self.change - reach), math.exp(self.change + reach)
+        low, high = (math.exp(max(-20, min(end, 20))) for end in self._log_interval)  # keeps it finite
+        return low, high
+
+    @property
+    def least_size(self) -> float:
+        """How far the interval lies from no change; negative if it holds that."""
+        low, high = self._log_interval
+        return max(low, -high)
+
+    @property
+    def machine_reach(self) -> float:
+        """The most that the machine's speed can account for, or 0 if that is lost in the noise."""
+        reach = max(self.machine_rise, self.machine_fall)
+        return reach if reach > self.half_width or self.margin in (self.machine_rise, self.machine_fall) else 0
+
+    @property
+    def _log_interval(self) -> tuple[float, float]:
+        below, above = max(self.half_width, self.machine_rise), max(self.half_width, self.machine_fall)
+        return self.change - below, self.change + above
 
     def verdict(self, better_sign: int) -> str:
-        if abs(self.change) - self.half_width > FLOOR:
+        if self.least_size > FLOOR:
             return "changed" if not better_sign else "faster" if self.change * better_sign > 0 else "slower"
-        return "same" if abs(self.change) + self.half_width < SAME_WITHIN else "unclear"
+        return "same" if max(map(abs, self._log_interval)) < SAME_WITHIN else "unclear"
 
 
 def from_standard_error(

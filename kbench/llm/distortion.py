@@ -55,7 +55,13 @@ def distorted_metrics(
         distorted |= {*_RATES, *_GOODPUT}
     if any(name in distorted or name.replace("_ms", "_p90_ms") in distorted for name in targets_ms):
         distorted |= set(_GOODPUT)
-    return [name for name in metrics if name in distorted]
+    return [name for name in metrics if name in distorted] + _lost_time_per_token(replies, metrics)
+
+
+def _lost_time_per_token(replies: Sequence[Exchange], metrics: Metrics) -> list[str]:
+    """A late loop may read each whole reply at once."""
+    has_several_chunks = any(len(reply.chunk_times_s) > 1 and reply.later_tokens > 0 for reply in replies)
+    return ["tpot_ms"] if has_several_chunks and "tpot_ms" not in metrics else []
 
 
 def _least_times_ms(replies: Sequence[Exchange], delays: _Delays) -> dict[str, list[float]]:

@@ -9,7 +9,9 @@ import msgspec
 
 from kbench.llm.backoff import REFUSALS
 
-__all__ = ["Exchange", "Failure", "Prompt", "RequestError", "TokenCount", "now_s", "told"]
+__all__ = ["SHARE_OF_SEVERAL_WORDS", "Exchange", "Failure", "Prompt", "RequestError", "TokenCount", "now_s", "told"]
+
+SHARE_OF_SEVERAL_WORDS = 0.01  # of single tokens: a few vocabularies have the odd one with a space inside
 
 TokenCount = Annotated[int, msgspec.Meta(le=10**12)]
 
@@ -61,6 +63,7 @@ class Exchange:
     texts: list[str] | None = None  # kept only for a tokenizer
     output_tokens: int | None = None
     first_chunk_tokens: int | None = None
+    tokens_by_last_chunk: int | None = None  # from a server that sends running counts
     token_source: str = "server"
     input_tokens: int | None = None
     cached_tokens: int | None = None
@@ -112,12 +115,21 @@ class Exchange:
 
     @property
     def tpot_ms(self) -> float | None:
-        times_s, tokens = self.chunk_times_s, self.output_tokens or 0
+        times_s = self.chunk_times_s
         if not times_s or times_s[-1] == times_s[0] or self.later_tokens < 1:
             return None
-        # A counted token with no text, such as end-of-sequence, was made just before the finish message.
-        last_s = max(times_s[-1], self.finish_s or 0) if tokens > len(times_s) else times_s[-1]
-        return 1e3 * (last_s - times_s[0]) / self.later_tokens
+        return 1e3 * (self._last_token_s - times_s[0]) / self.later_tokens
+
+    @property
+    def _last_token_s(self) -> float:
+        """A counted token with no text, such as end-of-sequence, was made just before the finish message."""
+        tokens, chunks = self.output_tokens or 0, len(self.chunk_times_s)
+        if self.tokens_by_last_chunk is not None:
+            ends_without_text = tokens > self.tokens_by_last_chunk
+        else:
+            is_dense = self.chunks_of_several_words > SHARE_OF_SEVERAL_WORDS * chunks or not self.first_chunk.isascii()
+            ends_without_text = tokens > chunks and not (is_dense and tokens > chunks + 1)
+        return max(self.chunk_times_s[-1], self.finish_s or 0) if ends_without_text else self.chunk_times_s[-1]
 
     @property
     def later_tokens(self) -> int:

@@ -5,10 +5,9 @@ from pathlib import Path
 
 from kbench.errors import BadInputError, describe
 from kbench.imports import require_extra
-from kbench.llm.exchange import Exchange
+from kbench.llm.exchange import SHARE_OF_SEVERAL_WORDS, Exchange
 
 TokenCounter = Callable[[str], int]
-_SHARE_OF_SEVERAL_WORDS = 0.01  # a few vocabularies have the odd token with a space inside
 
 
 def load_tokenizer(location: str) -> TokenCounter:
@@ -37,7 +36,7 @@ def fill_in_counts(replies: Sequence[Exchange], count_tokens: TokenCounter | Non
                 reply.first_chunk_tokens = count_tokens(reply.texts[0])
         return
     chunks = sum(len(reply.chunk_times_s) for reply in uncounted)
-    chunks_are_tokens = sum(reply.chunks_of_several_words for reply in uncounted) <= _SHARE_OF_SEVERAL_WORDS * chunks
+    chunks_are_tokens = sum(reply.chunks_of_several_words for reply in uncounted) <= SHARE_OF_SEVERAL_WORDS * chunks
     for reply in uncounted:
         if len(reply.chunk_times_s) == reply.asked_tokens or (chunks_are_tokens and reply.streamed):
             reply.output_tokens, reply.token_source = len(reply.chunk_times_s), "chunks"

@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+SCHEDULER = "scheduler"  # the yardstick that is a factor, where the others are times
+
 
 class Method(msgspec.Struct, kw_only=True, omit_defaults=True):
     """A field that does not apply is None, and is left out of the file."""

@@ -1,5 +1,8 @@
 """The warnings of a measurement: each gives what was seen, the likely cause, and what to try."""
 
+import torch
+
+from kbench.results.method import SCHEDULER
 from kbench.results.result import Notice
 from kbench.results.statistics import MIN_SAMPLES_FOR_INTERVAL, clearly_above, median
 from kbench.timing.devices.device import Device
@@ -9,6 +12,7 @@ from kbench.units import percent_text, time_text
 
 _DRIFT_MARGIN = 0.05
 _DRIFT_LEAST_SAMPLES = 18
+_HARMLESS_STRETCH = 1.1
 _NOISY_INTERVAL_PCT = 3
 _ABOVE_WALL_MARGIN = 0.03
 _LAUNCH_BOUND_PCT = 50
@@ -22,6 +26,7 @@ NOT_FINITE = Notice(
 
 def notices_on(reading: Reading, device: Device, settings: Settings, period: int) -> list[Notice]:
     found = [_no_kernels(reading, device), drift(reading.headline_us, settings, period), _noise(reading, settings)]
+    found.append(_shared_core(reading, settings))
     if reading.kernel_us and device.has_streams:
         found += [_launch_bound(reading, settings), _above_wall(reading, settings)]
     return [notice for notice in found if notice]
@@ -68,6 +73,18 @@ def _noise(reading: Reading, settings: Settings) -> Notice | None:
         "noise",
         f"the median is known only to {percent_text(reading.interval_pct or 0)}; the machine is busy, or calls "
         f"differ in their work: stop other programs, or raise {iters if settings.iters else budget}",
+    )
+
+
+def _shared_core(reading: Reading, settings: Settings) -> Notice | None:
+    stretch = reading.tally.yardsticks.medians().get(SCHEDULER, 1)
+    if stretch <= _HARMLESS_STRETCH:
+        return None
+    fewer_threads = f", or lower {settings.option('threads')}" if torch.get_num_threads() > 1 else ""
+    return Notice(
+        "shared_core",
+        f"the calls waited for a core {percent_text(100 * (1 - 1 / stretch))} of the time, and that is in their "
+        f"times: stop other programs{fewer_threads}",
     )
 
 

@@ -23,6 +23,7 @@ LONG_CALL_US = 500_000  # such a call is made as few times as can be
 _REFILL_CACHE_US = 10_000  # at memory speed, time to replace any cache's content several times over
 _NO_LEAD_IN_FROM_US = 200_000
 _MOST_WAKE_UP_CALLS = 200
+_SETTLING_PATIENCE = 3  # a call that sleeps uses next to none of its thread's time
 _SURVEY_S = 0.03
 _SURVEY_CALLS = 4
 _SURVEY_RANGE = "kbench survey"
@@ -45,6 +46,7 @@ class Runner:
         self.device = device
         self.native_work = NativeWork()
         self.call_us = 1.0  # elapsed for one call and its setup, as of the last warm()
+        self.quickest_call_us = math.inf  # the least that it has been, which outside load does not raise
         self.last_finite_outputs: set[int] | None = None  # of a long call on the first input
         # Inputs that differ in size are timed in whole rotations, or the median would be that of the first few.
         self.period = 1 if are_alike(case.inputs) else len(case.inputs)
@@ -81,6 +83,7 @@ class Runner:
         if self.case.referee:
             self.case.referee.after_untimed_calls()
         self.call_us = max(elapsed_ns / count / 1e3, 0.1)
+        self.quickest_call_us = min(self.quickest_call_us, self.call_us)
         return (elapsed_ns - aside_ns) / 1e3
 
     def lead_in(self, first: int) -> None:
@@ -91,6 +94,21 @@ class Runner:
             wake_up_calls = min(wake_up_us / self.call_us, _MOST_WAKE_UP_CALLS)
             count = math.ceil(max(refill_calls, wake_up_calls))
             self.warm(first - count, count)
+
+    def settle(self) -> None:
+        """Make calls until a processor that has been running other code is back at its full speed for this one.
+
+        It counts this thread's own time, since the processor makes no progress while another program has the core.
+        """
+        settling_us = self.device.settling_us
+        if self.is_long or self.quickest_call_us >= settling_us:  # the lead-in is long enough
+            return
+        start_ns, give_up_ns = time.thread_time_ns(), time.perf_counter_ns() + _SETTLING_PATIENCE * 1e3 * settling_us
+        while time.perf_counter_ns() < give_up_ns:
+            left_us = settling_us - (time.thread_time_ns() - start_ns) / 1e3
+            if left_us <= 0:
+                break
+            self.warm(0, math.ceil(min(left_us / self.call_us, _MOST_WAKE_UP_CALLS)))
 
     def find_native_work(self) -> float:
         """Survey a few calls, on every input if there is time. Returns the microseconds per call."""

@@ -159,10 +159,13 @@ class Sampler:
         # With no capture and no other case between them, one block leads straight into the next.
         is_alone = len(self.tallies) == 1 and not self._has_fixed_turns
         is_unbroken = is_alone and self.captures == self._captures_at_last_wall_turn
+        follows_other_code = not (is_unbroken or self._has_fixed_turns or (is_alone and not self.captures))
         self._captures_at_last_wall_turn = self.captures
         for runner, tally in self.tallies.items():
             if not self._is_timed_under_the_profiler(runner):
                 for block in self._block(runner, len(tally.wall_us), self._block_size[runner]):
+                    if follows_other_code:
+                        runner.settle()
                     if not is_unbroken or runner.call_us < _BLOCK_US:
                         runner.lead_in(block.first)
                     take = functools.partial(runner.wall_times_us, block.first, block.size)

@@ -5,19 +5,24 @@ Whoever shares a core slows all code on it, by up to half. These routines use ne
 
 import contextlib
 import functools
+import math
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
+import torch
 
+from kbench.results.method import SCHEDULER
 from kbench.results.statistics import median
 
 _CALLS = 5
-_SIDE = 64
+_SHAPE = 4, 32, 32  # matrices so small that no BLAS starts threads for them
 _PAGE_BYTES = 4096
-_SCHEDULER_COUNTS = Path("/proc/thread-self/schedstat")
+_THREADS = Path("/proc/self/task")
+_MOST_STRETCH = 1000
 _PREEMPTED_FROM_US = 500  # most shorter calls run undisturbed however long the thread waits, and so does their median
 
 
@@ -28,13 +33,12 @@ class Yardsticks:
     @contextlib.contextmanager
     def beside_calls(self, call_us: float) -> Iterator[None]:
         """Takes one reading of each, for the calls that are made inside."""
-        waited_ns, start_ns = _waited_ns(), time.perf_counter_ns()
+        may_be_stretched = call_us >= _PREEMPTED_FROM_US
+        waited_ns, start_ns = _waited_ns() if may_be_stretched else 0, time.perf_counter_ns()
         yield
         elapsed_ns = time.perf_counter_ns() - start_ns
-        if call_us >= _PREEMPTED_FROM_US:
-            self._readings["scheduler"].append(elapsed_ns / max(1, elapsed_ns - (_waited_ns() - waited_ns)))
-        else:
-            self._readings["scheduler"].append(1.0)
+        waited_share = max(0, _waited_ns() - waited_ns) / elapsed_ns if may_be_stretched else 0
+        self._readings[SCHEDULER].append(1 / max(1 / _MOST_STRETCH, 1 - waited_share))
         for name, routine in _routines().items():
             self._readings[name].append(median([_time_us(routine) for _ in range(_CALLS)]))
 
@@ -46,9 +50,10 @@ class Yardsticks:
 @functools.cache
 def _routines() -> dict[str, Callable[[], object]]:
     # Where the arrays lie in a page changes their speed, so that is fixed.
-    memory = np.full(4 * _SIDE**2 + _PAGE_BYTES, 0.5, np.float32)
+    size = 2 * math.prod(_SHAPE)
+    memory = np.full(size + _PAGE_BYTES, 0.5, np.float32)
     start = -memory.ctypes.data % _PAGE_BYTES // memory.itemsize
-    values, output = memory[start : start + 2 * _SIDE**2].reshape(2, _SIDE, _SIDE)
+    values, output = memory[start : start + size].reshape(2, *_SHAPE)
     return {
         "scalar": functools.partial(sum, list(range(256)) * 8),
         "vector": functools.partial(np.exp, values, out=output),
@@ -63,7 +68,10 @@ def _time_us(routine: Callable[[], object]) -> float:
 
 
 def _waited_ns() -> int:
-    """The time that this thread has spent waiting for a core. Only Linux tells."""
-    with contextlib.suppress(OSError):
-        return int(_SCHEDULER_COUNTS.read_text().split()[1])
-    return 0
+    """The time spent waiting for a core; only Linux tells. Among torch's threads, each one's wait holds up all."""
+    threads = _THREADS.glob("*") if torch.get_num_threads() > 1 else [_THREADS / str(threading.get_native_id())]
+    waited_ns = 0
+    for thread in threads:
+        with contextlib.suppress(OSError):
+            waited_ns += int((thread / "schedstat").read_text().split()[1])
+    return waited_ns

@@ -11,7 +11,7 @@ from kbench.trace import moved_bytes
 from kbench.trace.operands import FLOAT_TYPES, Operands
 
 # These only forward to one operator that has a rule.
-FORWARDING = {f"aten::{name}" for name in ("matmul", "conv1d", "conv2d", "conv3d")}
+FORWARDING = {"aten::matmul", *(f"aten::{kind}{axes}d" for kind in ("conv", "conv_transpose") for axes in (1, 2, 3))}
 JOINING = ("aten::cat", "aten::stack")
 
 
@@ -75,17 +75,26 @@ def _window_count(sizes: Sequence[int], *settings: Sequence[int]) -> int:
 def _convolution(operands: Operands) -> tuple[int, int]:
     (batch, _, *sizes), (channels, group_channels, *window) = operands.shapes[:2]
     if operands.value(6):
-        raise ValueError("transposed")
+        return _transposed_convolution(operands)
     outputs = batch * channels * _window_count(sizes, window, *map(operands.value, (3, 4, 5)))
     return 2 * outputs * group_channels * math.prod(window), outputs
 
 
+def _transposed_convolution(operands: Operands) -> tuple[int, int]:
+    """Each input value is spread over a window, in each output channel of its group."""
+    features, weight = operands.shapes[:2]
+    (batch, _, *sizes), (_, group_channels, *window) = features, weight
+    stride, padding, dilation, output_padding = (np.array(operands.value(place)) for place in (3, 4, 5, 7))
+    output_sizes = (np.array(sizes) - 1) * stride - 2 * padding + dilation * (np.array(window) - 1) + output_padding + 1
+    outputs = batch * group_channels * operands.value(8) * int(np.prod(output_sizes))
+    return 2 * math.prod(features) * math.prod(weight[1:]), outputs
+
+
 def _convolution_backward(operands: Operands) -> tuple[int, int]:
     gradient, features, weight = operands.shapes[:3]
-    if operands.value(7):
-        raise ValueError("transposed")
+    windows = math.prod(features if operands.value(7) else gradient)  # a transposed one has a window for each input
     computed = [shape for shape, is_wanted in zip((features, weight), operands.value(10), strict=False) if is_wanted]
-    return len(computed) * 2 * math.prod(gradient) * math.prod(weight[1:]), sum(map(math.prod, computed))
+    return len(computed) * 2 * windows * math.prod(weight[1:]), sum(map(math.prod, computed))
 
 
 def _max_pool(operands: Operands) -> tuple[int, int]:

@@ -26,7 +26,7 @@ ARGUMENT_KEYS = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
 _FORWARDS = FORWARDING | {
     f"aten::{name}"
     for name in (
-        *("linear", "einsum", "tensordot", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+        *("linear", "einsum", "tensordot"),
         *("to", "_to_copy", "type_as", "contiguous", "clone", "reshape", "flatten"),
     )
 }

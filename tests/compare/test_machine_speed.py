@@ -1,5 +1,6 @@
 """A change in the machine's own speed neither fails a gate nor lets a slowdown through."""
 
+import json
 import random
 
 import pytest
@@ -63,6 +64,30 @@ def test_a_measurement_on_the_cpu_has_its_yardsticks(profile):
     result = kbench.measure(torch.ones(9).neg, warmup_ms=1, iters=6, profile=profile, device="cpu")
     assert result.method.yardsticks.keys() == {"scalar", "vector", "matrix", "scheduler"}
     assert min(result.method.yardsticks.values()) > 0
+
+
+def test_the_interval_reaches_only_the_way_that_the_machine_moved(cli):
+    sides([run()], [run(machine=1.5, sensitivity=0)], runs=1)
+    [row] = json.loads(cli("compare base new --json -").out)["rows"]
+    assert row["interval"] == pytest.approx([1.5**-1.25, 1.05])
+
+
+def test_threads_that_hold_each_other_up_decide_no_gate(cli):
+    stalled = timed((3000, 3000), method=Method(yardsticks={"scheduler": 1000}))
+    for base, new in ((run(), stalled), (stalled, run())):
+        sides([base], [new], runs=1)
+        cli(GATE, status=3)
+
+
+def test_a_change_of_threads_is_named(cli):
+    sides([timed((100, 100))], [timed((100, 100), threads=2)], runs=1)
+    assert "other threads" in cli(GATE, status=1).err
+
+
+def test_calls_that_waited_for_a_core_say_so(monkeypatch):
+    monkeypatch.setattr(yardsticks, "_waited_ns", lambda: yardsticks.time.perf_counter_ns() // 2)
+    result = kbench.measure(lambda: yardsticks.time.sleep(0.002), warmup_ms=1, iters=6, device="cpu")
+    assert "shared_core" in {notice.code for notice in result.warnings}
 
 
 @pytest.mark.parametrize(("call_us", "factor"), [(5000, 2), (5, 1)])

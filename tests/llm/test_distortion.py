@@ -40,7 +40,12 @@ def test_no_gate_passes_on_a_withheld_figure():
     for base, new in ((quiet, busy), (busy, quiet)):
         decision = Gate(limit=0.5).decide(compare([base], [new]))
         assert decision.outcome is Outcome.UNDECIDED
-        assert "lacks tpot_ms" in decision.gaps[0]
+        assert "lacks tpot_ms in some runs; kbench could not keep up" in decision.gaps[0]
+
+
+def test_replies_that_were_each_read_at_once_name_the_time_per_token_that_they_lack():
+    result = simulate(Server(first_s=0.001, gap_s=0, stall_s=0.01), concurrency=8, total_requests=16)
+    assert "tpot_ms" in result.method.withheld
 
 
 @pytest.mark.parametrize(

@@ -123,6 +123,14 @@ def test_hidden_reasoning_tokens_were_made_before_the_first_chunk(ask):
     assert metrics["tpot_ms"] == metrics["chunk_gap_ms"]
 
 
+@pytest.mark.parametrize("has_running_counts", [False, True])
+def test_a_late_finish_message_is_no_token_where_chunks_hold_several(ask, has_running_counts):
+    counts = [{"completion_tokens": tokens} if has_running_counts else None for tokens in (4, 8)]
+    first, second = (delta(content=" a b c d", usage=count) for count in counts)
+    result = ask([first, 0.05, second, 0.2, delta("length"), usage(8), DONE], "--output-tokens 8")
+    assert result.metrics["tpot_ms"] == approx(result.metrics["chunk_gap_ms"] / 4, abs=1e-3)
+
+
 @pytest.mark.parametrize("words_per_chunk", [1, 25])
 def test_counted_reasoning_that_comes_as_content_was_not_hidden(ask, words_per_chunk):
     pieces = [delta(content=" word" * words_per_chunk)] * (100 // words_per_chunk)

@@ -81,6 +81,8 @@ ONES = torch.ones
         (torch.add, (ONES(4, 1), ONES(1, 5)), 0),
         (torch.mul, (ONES(4, 3).half(), 2), 0),
         (functional.layer_norm, (ONES(3, 8), [8], ONES(8), ONES(8)), 0),
+        (functional.conv_transpose1d, (ONES(1, 2, 5), ONES(2, 4, 3)), 2 * 10 * 4 * 3),
+        (functional.conv_transpose2d, (ONES(2, 4, 5, 6), ONES(4, 3, 3, 2), ONES(6), (2, 3), 1, 1, 2, 2), 2 * 240 * 18),
     ],
 )
 def test_costs_from_shapes(fn, arguments, flops):
@@ -93,7 +95,6 @@ def test_costs_from_shapes(fn, arguments, flops):
     ("fn", "arguments"),
     [
         (torch.masked_select, (ONES(3), ONES(3) > 0)),
-        (functional.conv_transpose1d, (ONES(1, 2, 5), ONES(2, 2, 3))),
         (torch.sort, (ONES(9),)),
         (torch.mm, (ONES(2, 2).to_sparse(), ONES(2, 2))),
     ],

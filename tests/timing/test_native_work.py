@@ -21,6 +21,7 @@ import scipy.linalg
 import torch
 
 import kbench
+from kbench.timing.native.survey import _Spans
 from kbench.timing.spins import custom_operator_spin, numba_spin, operator_spin, spin_in_python
 from kbench.torch_private import light_range
 
@@ -255,6 +256,13 @@ def test_at_a_debuggers_prompt():
     typed = "p kbench.measure(lambda: a @ a, warmup_ms=1, iters=6).kernels[0].name\ncontinue\n"
     output = subprocess.run([sys.executable, "-c", program], input=typed, capture_output=True, text=True, check=True)
     assert "'numpy: a @ b'" in output.stdout and "went on" in output.stdout
+
+
+def test_a_wait_that_another_program_hides_once_is_still_a_wait():
+    spans = _Spans()
+    for was_only_evicted in (False, True, False, False):
+        spans.add(2_000_000, 10_000, was_only_evicted)
+    assert spans.is_waiting
 
 
 def test_sums_of_plain_numbers_are_no_kernels_however_slow(monkeypatch):

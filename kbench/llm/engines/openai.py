@@ -143,6 +143,8 @@ class _Reply:
             self._record_choice(choice, time_s)
         if chunk.usage:
             self._record_usage(chunk.usage, in_first_chunk=chunks_before == 0 < len(times_s))
+        if len(times_s) > chunks_before:
+            self._exchange.tokens_by_last_chunk = told(chunk.usage.completion_tokens) if chunk.usage else None
         return False
 
     def place_hidden_reasoning(self) -> None:

@@ -42,6 +42,7 @@ class Device(ABC):
     pads_rows: bool  # embedding rows are padded, so that loads are aligned
     memory_line_bytes: int  # the least that it reads from memory at a time
     wake_up_us: float  # work needed after a pause to bring its clocks back up
+    settling_us: float = 0  # of calls before a block of wall times, where other code has run since the last one
     peak_matrix_side: int  # of a product that reaches the peak
     test_spins_us: tuple[float, float]  # a short and a long kernel for `kbench doctor`
     dies_on_assertion = False  # after a kernel's assertion fails, the process cannot use it again

@@ -127,7 +127,7 @@ def _replay(instruction: dis.Instruction, stack: list[Any], frame: FrameType) ->
             _pop(stack, 1)
             variables, effect = variables[1:], 1
         stack += [_variable(frame, variable) for variable in variables] + [_UNKNOWN] * (effect - len(variables))
-    elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
+    elif name in ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT"):
         stack.append(instruction.argval)
     elif name == "PUSH_NULL":
         stack.append(_UNKNOWN)

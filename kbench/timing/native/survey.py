@@ -36,11 +36,13 @@ class _Spans:
     longest_ns: int = 0
     surely_slow_count: int = 0
     most_cpu_share: float = 0.0
+    evicted_count: int = 0
     calls_python: bool = False
     places: set[Place] = field(default_factory=set)
 
-    def add(self, elapsed_ns: int, cpu_ns: int) -> None:
+    def add(self, elapsed_ns: int, cpu_ns: int, was_only_evicted: bool) -> None:
         self.count += 1
+        self.evicted_count += was_only_evicted
         self.total_ns += elapsed_ns
         self.longest_ns = max(self.longest_ns, elapsed_ns)
         self.surely_slow_count += elapsed_ns >= _SURELY_SLOW_NS
@@ -65,7 +67,8 @@ class _Spans:
 
     @property
     def is_waiting(self) -> bool:
-        return self.most_cpu_share < _WAITING_CPU_SHARE
+        """Other programs can take most of a span, which then looks like a wait. Now and then they hide a true one."""
+        return self.most_cpu_share < _WAITING_CPU_SHARE and self.evicted_count <= self.count / 2
 
 
 class _Stopwatch:
@@ -84,8 +87,7 @@ class _Stopwatch:
         elapsed_ns = perf_counter_ns() - self._start_ns
         cpu_ns = process_time_ns() - self._start_cpu_ns
         waits, evictions = map(operator.sub, _context_switches(), self._start_switches)
-        # Other programs can take most of a span, which would then look like a wait.
-        self._spans.add(elapsed_ns, elapsed_ns if evictions and not waits else cpu_ns)
+        self._spans.add(elapsed_ns, cpu_ns, was_only_evicted=bool(evictions and not waits))
         if self._when_slow and elapsed_ns >= _SLOW_NS:
             self._when_slow()
 
