@@ -53,7 +53,7 @@ SHAPES = {
         (2, 360, 100, 64, {}),
         (1, 1024, 20, 512, {}),
     ],
-    # Chosen after the last tuning. None has led to a change in the kernel.
+    # Chosen after the tuning. Only the first has led to a change in the kernel.
     "fresh": [
         (12, 32, 4, 1024, {"ragged": True}),
         (3, 56, 50, 96, {"index_dtype": "int64", "bounds_check_mode": 1}),

@@ -45,8 +45,11 @@ def _pool_bags(builder: ir.IRBuilder, variant: Variant, target: Target, job: Wor
     end = offsets.read(variant.offset_bytes, end_bag).at_least(first).at_most(index_count)
     pooling = Pooling(builder, variant, target.registers(), Rows(builder, variant, job, span, first, end))
     outputs, bag_end = _Outputs(builder, variant, job, span), WordVariable(builder, first)
+    # Each end is read a bag early, so that it is at hand when a ragged bag's branch has been mispredicted.
+    next_end = WordVariable(builder, offsets.read(variant.offset_bytes, (first_bag + 1).at_most(end_bag)))
     with flow.count(builder, first_bag, end_bag) as bag:
-        start, given = bag_end.get(), offsets.read(variant.offset_bytes, bag + 1)
+        start, given = bag_end.get(), next_end.get()
+        next_end.set(offsets.read(variant.offset_bytes, (bag + 2).at_most(end_bag)))
         bag_end.set(given)
         with builder.if_then((given - start).is_outside(end - start + 1), likely=False):
             bag_end.set(given.at_least(start).at_most(end))
