@@ -14,6 +14,7 @@ from kbench.families.check.buffers import BufferCheck
 from kbench.families.check.flaws import drawn_inputs, flaws_of
 from kbench.families.check.judge import Judge
 from kbench.families.check.oracle import Oracle
+from kbench.families.check.rehearsal import Rehearsal
 from kbench.families.check.rotation import Rotation
 from kbench.families.check.steps import Step
 from kbench.families.check.tampering import Seal, precision_text
@@ -73,6 +74,7 @@ class CheckedLineup(Lineup):
         self._draw_us = (time.perf_counter() - start_s) * 1e6 / slot_count
         variants = variants_of(varied, oracle.is_reduction)
         self._trials = Trials(Judge(oracle, problem.tolerance), rotation, Seal(), variants)
+        self._rehearsal = Rehearsal(oracle, device.settling_us)
         candidates = [self._candidate(name, identify) for name in (None, *problem.candidates)]
         super().__init__(candidates, settings, device.environment())
 
@@ -87,7 +89,7 @@ class CheckedLineup(Lineup):
     def _build(self, candidate: str | None) -> dict[str, Any]:
         problem, rotation = self._problem, self._trials.rotation
         step = self._step_of(problem.reference if candidate is None else problem.candidates[candidate])
-        audit = Audit(step, self._trials, self._draw_us, is_reference=candidate is None)
+        audit = Audit(step, self._trials, self._rehearsal, self._draw_us, is_reference=candidate is None)
         try:
             if candidate is not None:
                 self._errors[audit] = self._trials.run(step)

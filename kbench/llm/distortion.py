@@ -13,7 +13,8 @@ from kbench.llm.percentiles import percentile_metrics
 BUSY_PCT = 85
 HARMLESS_DELAY_MS = 10  # the operating system alone holds a process up for nearly this long
 _HARMLESS_WHEN_BUSY_MS = 1  # the resolution of the loop's timers
-_HARMLESS_SHARE = 0.1
+_HARMLESS_SHARE, _HARMLESS_SHARE_OF_TAIL = 0.05, 0.1
+_TURNS_TO_RESEND = 2  # of the loop, from the last chunk of one reply to the next request
 _RATES = ("output_tokens_per_s", "requests_per_s")
 _GOODPUT = ("goodput_per_s", "good_pct")
 
@@ -37,7 +38,7 @@ class _Delays:
 def distorted_metrics(
     replies: Sequence[Exchange], watch: LoopWatch, metrics: Metrics, targets_ms: Mapping[str, float]
 ) -> list[str]:
-    """The names of those that would move by over a tenth if the delays were taken off."""
+    """The names of those that would move too far if the delays were taken off."""
     is_busy = metrics.get("client_cpu_pct", 0) > BUSY_PCT
     delays = _Delays(watch, _HARMLESS_WHEN_BUSY_MS if is_busy else HARMLESS_DELAY_MS)
     if not delays:
@@ -45,7 +46,8 @@ def distorted_metrics(
     distorted = set()
     for stem, times_ms in _least_times_ms(replies, delays).items():
         for name, least_ms in percentile_metrics(stem, times_ms).items():
-            if name in metrics and least_ms < (1 - _HARMLESS_SHARE) * metrics[name]:
+            share = _HARMLESS_SHARE if name == f"{stem}_ms" else _HARMLESS_SHARE_OF_TAIL
+            if name in metrics and least_ms < (1 - share) * metrics[name]:
                 distorted.add(name)
             if f"{stem}_ms" in distorted:  # a tail with no median would be read as the typical time
                 distorted.add(name)
@@ -95,7 +97,7 @@ def _has_lowered_the_load(replies: Sequence[Exchange], delays: _Delays) -> bool:
     """A stream sends nothing while its last reply lies unread, or while its next request waits for the loop."""
     if replies[0].paced:
         return False
-    unread_ms = delays.at_ms([reply.ended_s or 0 for reply in replies])
+    unread_ms = _TURNS_TO_RESEND * delays.at_ms([reply.ended_s or 0 for reply in replies])
     send_delays_ms = [reply.send_delay_ms or 0 for reply in replies]
     unsent_ms = np.minimum(delays.at_ms([reply.start_s for reply in replies]), send_delays_ms)
     return bool(unread_ms.sum() + unsent_ms.sum() > _HARMLESS_SHARE * sum(reply.latency_ms or 0 for reply in replies))

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 
 import kbench
 from kbench.families.check import distance as distances
+from kbench.families.check.audit import Audit
 from kbench.families.check.tolerance import PreciseOutput, objection_given_float64
 
 QUICK = {"warmup_runs": 1, "iters": 32, "profile": False}
@@ -401,3 +402,23 @@ def test_a_reference_that_asserts_a_range_gets_no_values_outside_it_where_that_i
 
     assert run(loss, loss, lambda: tuple(torch.rand(2, 99, device=device) * 0.8 + 0.1)).wall_time_us
     assert 0 < min(extremes) < max(extremes) < 1
+
+
+def test_the_reference_rehearses_a_round_but_never_on_the_call_that_is_checked(monkeypatch):
+    seen, rounds = [], []
+    begin_round = Audit._begin_round
+
+    def reference(x):
+        seen.append(float(x[0]))
+        return x + 1
+
+    def noting_begin_round(audit, first, size):
+        seen.clear()
+        begin_round(audit, first, size)
+        rounds.append((size, set(seen), float(audit._original[0][0])))
+
+    monkeypatch.setattr(Audit, "_begin_round", noting_begin_round)
+    problem = kbench.Problem(inputs=lambda: torch.randn(9), reference=reference, candidates={"same": lambda x: 1 + x})
+    kbench.benchmark(lambda: problem)(device="cpu", warmup_runs=1, iters=16)
+    assert any(values for _, values, _ in rounds)
+    assert all(len(values) < size and checked not in values for size, values, checked in rounds)

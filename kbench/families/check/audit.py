@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from kbench.families.check.rehearsal import Rehearsal
 from kbench.families.check.steps import Step
 from kbench.families.check.trials import Trials, blaming_candidate
 from kbench.families.check.values import Named, private_random, reseed
@@ -31,9 +32,10 @@ class DisqualifiedError(Exception):
 class Audit:
     """The timer's Referee. The reference has one too, so that all rows are timed alike."""
 
-    def __init__(self, step: Step, trials: Trials, cost_us: float, is_reference: bool) -> None:
+    def __init__(self, step: Step, trials: Trials, rehearsal: Rehearsal, cost_us: float, is_reference: bool) -> None:
         self.cost_us, self.is_reference = cost_us, is_reference
         self.checked_count = 0
+        self._rehearsal = rehearsal
         self._first_calls_left = self._start_cpu_ns = 0
         self._step, self._judge, self._rotation, self._seal = step, trials.judge, trials.rotation, trials.seal
         self._round_size = self._position = self._picked_position = self._picked_slot = 0
@@ -113,12 +115,16 @@ class Audit:
     def _begin_round(self, first: int, size: int) -> None:
         self._round_size, self._position, self._picked_position = size, 0, private_random.randrange(size)
         reseed()
+        unpicked = []
         for position in range(size):
             slot = (first + position) % len(self._rotation.slots)
             arguments = self._rotation.draws[slot]()
             self._rotation.fill(slot, arguments)
             if position == self._picked_position:
                 self._picked_slot, self._original = slot, arguments
+            else:
+                unpicked.append(self._rotation.slots[slot])
+        self._rehearsal.run(unpicked)
 
     def _end_round(self) -> None:
         actual, original = self._actual, self._original

@@ -59,6 +59,10 @@ class Oracle:
         found = self._step.named(self._step.run(used)) | self.overwritten_in(used)
         return {label: readable(leaf, copies) for label, leaf in found.items()}
 
+    def call(self, arguments: Arguments) -> None:
+        """On the arguments themselves, keeping nothing."""
+        self._step.named(self._step.run(arguments))
+
     def overwritten_in(self, arguments: Arguments) -> Named:
         tensors = input_tensors(arguments) if self.overwritten else {}
         return {label: tensors[label] for label in self.overwritten}

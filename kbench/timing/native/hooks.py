@@ -103,11 +103,15 @@ class Hooks(ABC):
     def _open(self, running: Any) -> Any:
         if type(running) is not Running:
             return running
-        stack = self._running[get_ident()]
-        if not (stack and stack[-1].includes_python):  # inside what counts whole, more spans would only slow it
-            stack.append(running)
+        if not self._is_inside_a_whole():
+            self._running[get_ident()].append(running)
             running.span.__enter__()
         return None
+
+    def _is_inside_a_whole(self) -> bool:
+        """Inside what counts whole, such as a custom operator, following more calls would only slow it."""
+        stack = self._running[get_ident()]
+        return bool(stack) and stack[-1].includes_python
 
     def _on_python_start(self, code: CodeType, offset: int) -> Any:
         stack = self._running[get_ident()]

@@ -137,6 +137,8 @@ class _Survey(Hooks):
         if native is None:
             self._has_lazy_work |= starts_lazy_work(callee, first_argument, frame)
             return None
+        if self._is_inside_a_whole():
+            return None
         self._callees[native].places.add(place)
         return Running(_Stopwatch(self._callees[native]), code, offset, False, native.includes_python)
 
