@@ -14,7 +14,6 @@ BUSY_PCT = 85
 HARMLESS_DELAY_MS = 10  # the operating system alone holds a process up for nearly this long
 _HARMLESS_WHEN_BUSY_MS = 1  # the resolution of the loop's timers
 _HARMLESS_SHARE, _HARMLESS_SHARE_OF_TAIL = 0.05, 0.1
-_TURNS_TO_RESEND = 2  # of the loop, from the last chunk of one reply to the next request
 _RATES = ("output_tokens_per_s", "requests_per_s")
 _GOODPUT = ("goodput_per_s", "good_pct")
 
@@ -97,7 +96,7 @@ def _has_lowered_the_load(replies: Sequence[Exchange], delays: _Delays) -> bool:
     """A stream sends nothing while its last reply lies unread, or while its next request waits for the loop."""
     if replies[0].paced:
         return False
-    unread_ms = _TURNS_TO_RESEND * delays.at_ms([reply.ended_s or 0 for reply in replies])
+    unread_ms = delays.at_ms([reply.ended_s or 0 for reply in replies])
     send_delays_ms = [reply.send_delay_ms or 0 for reply in replies]
     unsent_ms = np.minimum(delays.at_ms([reply.start_s for reply in replies]), send_delays_ms)
     return bool(unread_ms.sum() + unsent_ms.sum() > _HARMLESS_SHARE * sum(reply.latency_ms or 0 for reply in replies))
