@@ -40,7 +40,7 @@ class Cpu(Device):
     pads_rows = False
     memory_line_bytes = 64
     wake_up_us = 500
-    settling_us = 4000  # after scalar code, wide vector units take some milliseconds to reach their full speed
+    settling_us = 4000  # after scalar code, a Zen 3 takes 3 ms to run a matrix product at its full speed
     peak_matrix_side = 512
     test_spins_us = (100, 300)
 
