@@ -258,6 +258,31 @@ def test_at_a_debuggers_prompt():
     assert "'numpy: a @ b'" in output.stdout and "went on" in output.stdout
 
 
+def test_an_update_in_place_is_named_by_what_it_updates(monkeypatch):
+    monkeypatch.setattr("kbench.timing.native.survey._SLOW_NS", 0)
+    monkeypatch.setattr("kbench.timing.native.survey._SURELY_SLOW_NS", 0)
+    holder, counts = types.SimpleNamespace(count=0, array=np.ones(9)), {"calls": 0}
+
+    def fn():
+        holder.count -= 1
+        counts["calls"] += 1
+        holder.array *= 1
+
+    names = {kernel.name for kernel in kbench.measure(fn, **QUICK).kernels}
+    assert {name for name in names if name.endswith("= b") and "a[i]" not in name} == {"numpy: a *= b"}
+
+
+def test_no_bytecode_in_torchs_own_code_is_a_kernel_however_slow(monkeypatch):
+    monkeypatch.setattr("kbench.timing.native.survey._SLOW_NS", 0)
+    monkeypatch.setattr("kbench.timing.native.survey._SURELY_SLOW_NS", 0)
+    source = "def fn(): return str(1) == str(2)"
+    for module, is_kernel in (("torch.somewhere", False), ("mine", True)):
+        exec(source, namespace := {"__name__": module})
+        assert (
+            "native: a == b" in {kernel.name for kernel in kbench.measure(namespace["fn"], **QUICK).kernels}
+        ) == is_kernel
+
+
 def test_a_wait_that_another_program_hides_once_is_still_a_wait():
     spans = _Spans()
     for was_only_evicted in (False, True, False, False):

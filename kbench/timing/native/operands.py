@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from kbench.timing.native.callees import PYTHON, TORCH, UNKNOWN_LIBRARY, library_of_class
+from kbench.timing.native.callees import PYTHON, TORCH, UNKNOWN_LIBRARY, library_of, library_of_class
 
 # How each operator is written, and how many values it takes from the stack.
 _FORMS = {
@@ -77,6 +77,8 @@ def operator_label(
     operator = instructions[place]
     operands = [_UNKNOWN] if operator.is_jump_target else _take_operands(operator, stack)
     library = _library_of_value(_deciding_operand(operands))
+    if library == UNKNOWN_LIBRARY and library_of(frame.f_globals.get("__name__")) == TORCH:
+        return None  # torch's own code works on tensors, whose operators Kineto records
     return None if library in (PYTHON, TORCH) else f"{library}: {_form(operator)}"
 
 
@@ -129,6 +131,8 @@ def _replay(instruction: dis.Instruction, stack: list[Any], frame: FrameType) ->
         stack += [_variable(frame, variable) for variable in variables] + [_UNKNOWN] * (effect - len(variables))
     elif name in ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT"):
         stack.append(instruction.argval)
+    elif name == "COPY":  # as in `self.count += 1`
+        stack.append(stack[-instruction.argval] if len(stack) >= instruction.argval else _UNKNOWN)
     elif name == "PUSH_NULL":
         stack.append(_UNKNOWN)
     elif name == "LOAD_ATTR" and effect == 0:
