@@ -44,10 +44,10 @@ class Estimate:
         return max(low, -high)
 
     @property
-    def machine_reach(self) -> float:
-        """The most that the machine's speed can account for, or 0 if that is lost in the noise."""
+    def is_widened_by_machine(self) -> bool:
+        """Whether the machine's own speed, and not the noise, sets the interval or the margin."""
         reach = max(self.machine_rise, self.machine_fall)
-        return reach if reach > self.half_width or self.margin in (self.machine_rise, self.machine_fall) else 0
+        return reach > self.half_width or (reach > 0 and self.margin in (self.machine_rise, self.machine_fall))
 
     @property
     def _log_interval(self) -> tuple[float, float]:

@@ -99,7 +99,7 @@ def _summary(changes: Sequence[MetricChange]) -> list[str]:
         lines.append(f"The table has the first {_MOST_ROWS} rows, and --json has all.")
     if not all(change.is_confirmed for change in changes):
         lines.append("Unconfirmed: too few runs to know the noise between them. `kbench ab` measures it.")
-    if any(change.estimate and change.estimate.machine_reach for change in changes):
+    if any(change.estimate and change.estimate.is_widened_by_machine for change in changes):
         lines.append("The machine's own speed differed between the sides, and the intervals allow for that.")
     if not all(change.is_judged for change in changes):
         lines.append("Not judged: time outside the kernels rose. `--metric wall_time_us` judges it.")

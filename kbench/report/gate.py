@@ -49,5 +49,5 @@ def _uncertain(change: MetricChange, remedy: str) -> str:
     if change.estimate is None:
         return f"{change.match.label} has a {change.metric} of zero or less, which gives no ratio; try another --metric"
     worst_pct = 100 * math.expm1(min(change.log_worsening + change.estimate.margin, _LARGEST_LOG))
-    cause = ", and the machine's speed changed" if change.estimate.machine_reach else ""
+    cause = ", and the machine's speed changed" if change.estimate.is_widened_by_machine else ""
     return f"{change.match.label} could be up to {percent_text(worst_pct)} slower in {change.metric}{cause}; {remedy}"

@@ -11,7 +11,6 @@ import torch
 
 from kbench.errors import describe
 from kbench.families.family import Candidate, Declined, Family, Lineup, raising
-from kbench.families.run import run_family
 from kbench.ops.random_tensor import RandomTensor, made
 from kbench.ops.replay.rebuild import DEVICE, ListTypes, RebuiltCall, rebuild
 from kbench.ops.replay.recorded import RecordedTensor, recorded_arguments
@@ -26,17 +25,6 @@ from kbench.trace.operators import OperatorGroup
 from kbench.units import bytes_text
 
 _COPIES = 3  # an operator needs room for its work, and one that overwrites an input for a backup
-
-
-def time_each(
-    groups: Sequence[OperatorGroup],
-    list_types: ListTypes,
-    device: Device,
-    settings: Settings,
-    hand_over: Callable[[Timed], None],
-) -> None:
-    """Hands each row over before the next one starts. One that cannot be rebuilt is declined, with the reason."""
-    run_family(_ReplayFamily(groups, list_types, device, settings, hand_over))
 
 
 def params_of(group: OperatorGroup, settings: Settings) -> Params:
@@ -54,7 +42,9 @@ class _Row(Lineup):
         return [self.timed]
 
 
-class _ReplayFamily(Family):
+class ReplayFamily(Family):
+    """Hands each row over before the next one starts. One that cannot be rebuilt is declined, with the reason."""
+
     def __init__(
         self,
         groups: Sequence[OperatorGroup],

@@ -14,7 +14,8 @@ from kbench.timing.turns import speak_for_parent
 def _work(job: Job, answer: Callable[[object], None]) -> None:
     # Whatever these print as they load must not land among the answers.
     from kbench.families.family import Declined
-    from kbench.ops.replay.family import likeliest_types, time_each, working_call
+    from kbench.families.run import run_family
+    from kbench.ops.replay.family import ReplayFamily, likeliest_types, working_call
     from kbench.ops.replay.file import benchmark_source
     from kbench.timing.devices.choose import device_for
 
@@ -25,7 +26,7 @@ def _work(job: Job, answer: Callable[[object], None]) -> None:
             for group in chosen:
                 answer(benchmark_source(working_call(group, list_types, device), group))
         else:
-            time_each(chosen, list_types, device, job.settings, answer)
+            run_family(ReplayFamily(chosen, list_types, device, job.settings, answer))
     except BadInputError:  # an option is wrong, for every row alike
         raise
     except Exception as error:
