@@ -12,14 +12,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from kbench.files import PathLike
 from kbench.trace import schema
 from kbench.trace.columns import ARGUMENT_SEPARATOR, Integers, Mask
 from kbench.trace.costs import FORWARDING
 from kbench.trace.events import is_operator
 from kbench.trace.host_work import outermost_places
 from kbench.trace.intervals import counts, covered_by_group_ns, sums
-from kbench.trace.process import Process, read_processes
+from kbench.trace.process import Process
 from kbench.trace.spans import NONE, Spans, enclosing, holds_any, looked_up
 
 ARGUMENT_KEYS = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
@@ -61,11 +60,7 @@ class OperatorCalls:
     outermost_of_work: Integers
 
 
-def operator_groups(path: PathLike) -> list[OperatorGroup]:
-    return merged_groups(read_processes(path))
-
-
-def merged_groups(processes: Sequence[Process]) -> list[OperatorGroup]:
+def operator_groups(processes: Sequence[Process]) -> list[OperatorGroup]:
     """The groups of a trace file, the costliest first. Those of merged ranks are added together."""
     merged: dict[Any, OperatorGroup] = {}
     for process in processes:

@@ -21,6 +21,7 @@ from kbench.runs.process import Command
 from kbench.runs.turns import run_in_turns
 from kbench.timing.devices.choose import open_device
 from kbench.trace.operators import OperatorGroup, operator_groups
+from kbench.trace.process import read_processes
 from kbench.trace.survey import survey
 from tests.trace.build import event
 
@@ -64,7 +65,7 @@ def recorded(path, function, **options):
 
 
 def whole_groups(path):
-    return [group for group in operator_groups(path) if group.is_whole]
+    return [group for group in operator_groups(read_processes(path)) if group.is_whole]
 
 
 def group_of(name, *arguments):
@@ -235,7 +236,7 @@ def test_bags_share_the_indices_evenly(includes_last, offsets):
 
 
 def test_a_public_trace_is_rebuilt_whole(public_data):
-    groups = operator_groups(public_data / "traces/h100-qwen-warmup-spill.json.gz")
+    groups = operator_groups(read_processes(public_data / "traces/h100-qwen-warmup-spill.json.gz"))
     list_types = likeliest_types(groups)
     calls = [rebuild(group, list_types) for group in groups[:20]]
     assert sum(group.total_us for group in groups[:20]) > 0.95 * sum(group.total_us for group in groups)

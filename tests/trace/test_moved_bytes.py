@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from kbench.torch_private import tensors_in
 from kbench.trace.costs import cost_of
 from kbench.trace.operators import operator_groups
+from kbench.trace.process import read_processes
 
 aten = torch.ops.aten
 X, Y, ROW, IMAGE = torch.rand(6, 8), torch.rand(6, 8), torch.rand(8), torch.rand(2, 3, 8, 8)
@@ -115,6 +116,6 @@ def test_a_gpus_kernel_gives_the_type_of_a_concatenation(kernels, item_bytes):
 
 
 def test_a_concatenation_in_a_public_trace(public_data):
-    groups = operator_groups(public_data / "traces/h100-qwen-warmup-spill.json.gz")
+    groups = operator_groups(read_processes(public_data / "traces/h100-qwen-warmup-spill.json.gz"))
     joined = next(group for group in groups if group.name == "aten::cat")
     assert cost_of(joined.name, joined.args, joined.kernels_us).bytes == 2 * 16 * 16 * 559 * 64 * 2

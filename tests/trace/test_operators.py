@@ -5,6 +5,7 @@ import torch
 
 from kbench.trace.costs import cost_of
 from kbench.trace.operators import operator_groups
+from kbench.trace.process import read_processes
 from tests.trace.build import event, kernel, launch, operator
 
 
@@ -14,7 +15,7 @@ def shaped(name, ts, dur, *dims, kind="float"):
 
 def groups_of(tmp_path, *events):
     (tmp_path / "t.json").write_text(json.dumps({"traceEvents": events}))
-    return operator_groups(tmp_path / "t.json")
+    return operator_groups(read_processes(tmp_path / "t.json"))
 
 
 def test_gpu_time_goes_once_to_the_operator_that_does_the_work(tmp_path):
@@ -56,7 +57,7 @@ def test_cpu_groups_show_the_type_computed_in_and_add_up_to_the_outermost_operat
         for _ in range(3):
             model(torch.ones(2, 3, 8, 8))
     profiler.export_chrome_trace(str(tmp_path / "t.json"))
-    groups = operator_groups(tmp_path / "t.json")
+    groups = operator_groups(read_processes(tmp_path / "t.json"))
     costs = {(g.name, g.calls, c.flops, c.dtype) for g in groups if (c := cost_of(g.name, g.args)) and g.is_whole}
     assert {cost for cost in costs if cost[2]} == {
         ("aten::convolution", 3, 2 * 2 * 4 * 36 * 27, "bfloat16"),

@@ -7,7 +7,7 @@ from pathlib import Path
 from kbench.errors import BadInputError
 from kbench.files import PathLike
 from kbench.trace.devices import device_names
-from kbench.trace.operators import OperatorGroup, merged_groups
+from kbench.trace.operators import OperatorGroup, operator_groups
 from kbench.trace.process import read_processes
 
 WANTED_SHARE, MOST_ROWS = 0.95, 50
@@ -18,7 +18,7 @@ def replayable_groups(trace: PathLike) -> tuple[list[OperatorGroup], str]:
     if Path(trace).is_dir():
         raise BadInputError(f"{trace} is a folder; give one trace in it, such as the straggler's")
     processes = read_processes(trace)
-    groups = [group for group in merged_groups(processes) if group.total_us > 0]
+    groups = [group for group in operator_groups(processes) if group.total_us > 0]
     if not groups:
         raise BadInputError(
             f"{trace} has no operator that did any work; record the host too, with ProfilerActivity.CPU, "
